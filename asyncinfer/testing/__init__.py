@@ -1,0 +1,5 @@
+"""For tests: a backend that needs no model file, and the checks that every backend must pass."""
+
+from ._fake import FakeBackend, Hold
+
+__all__ = ["FakeBackend", "Hold"]
