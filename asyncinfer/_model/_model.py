@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
@@ -169,6 +169,34 @@ class Model:
         stored.skeleton.MergeFrom(changes)
         return Model(Stored(name or stored.name, stored.skeleton, stored.payloads))
 
+    def join(
+        self,
+        second: Model,
+        links: Mapping[str, str | Sequence[str]] | None = None,
+        *,
+        keep_outputs: bool = False,
+        prefix: str | None = None,
+    ) -> Model:
+        """A model that runs this one and then `second`. Neither is changed.
+
+        Inputs and outputs keep their names. Where two clash, the second model's gains `_2`.
+
+        Args:
+            second: The model to run afterwards. Its unlinked inputs become inputs of the result.
+            links: Maps an output (or an input) of this model to the input of `second` that it
+                feeds, or to several. By default outputs feed inputs of the same name, or else a
+                sole output feeds a sole input.
+            keep_outputs: Keep this model's unlinked outputs, ahead of those of `second`.
+            prefix: Put this before the names of the inputs and outputs that come from `second`.
+
+        Raises:
+            InvalidModelError: A link has an unknown name, or its types or shapes disagree.
+            UnsupportedError: The opsets differ, and a node cannot be converted to the newer one.
+        """
+        from ._join import join
+
+        return Model(join(self._stored, Model.load(second)._stored, links, keep_outputs, prefix))
+
     def save(self, path: str | os.PathLike[str], *, external_weights: bool | None = None) -> None:
         """Write it to `path`, atomically: a reader finds the old model or the new, whole.
 
@@ -189,6 +217,9 @@ class Model:
         stored.checked_files()
         stored.fill_in(math.inf)
         return stored.skeleton
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Model.load, (self.to_proto(),)
 
     def __repr__(self) -> str:
         def listed(features: tuple[Feature, ...]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from .._errors import InvalidModelError
 from .._tensors import ELEMENT_NAMES, STRING, Array
@@ -75,7 +76,12 @@ class Stored:
                 tensor.raw_data = bytes(payload.raw.read())
             elif sum(map(len, payload.fields)) <= limit:
                 tensor.CopyFrom(unmarked(tensor))
-                tensor.MergeFromString(b"".join(chunks(payload.fields)))
+                try:
+                    tensor.MergeFromString(b"".join(chunks(payload.fields)))
+                except DecodeError as error:
+                    raise InvalidModelError(
+                        f"{self.name}: the data of {tensor.name!r} is damaged"
+                    ) from error
 
 
 def is_lfs(head: bytes) -> bool:

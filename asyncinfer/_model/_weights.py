@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +11,7 @@ from .._errors import InvalidInputError
 from .._tensors import Feature, FeatureKind
 from .._values import clean
 from ._features import OVERRIDABLE_SINCE, checked_type, describe
+from ._names import remove_if, remove_initializers, suggestion
 from ._stored import Stored, make_tensor
 
 
@@ -44,24 +43,8 @@ def with_weights(stored: Stored, weights: Mapping[str, ArrayLike]) -> Stored:
         if not isinstance(array, np.ndarray):
             raise InvalidInputError(f"{stored.name}: the weight {name!r} must be a host tensor")
         tensors.append(make_tensor(name, array, result.payloads))
-    remove_named(graph.initializer, weights.keys())
-    for index in reversed(range(len(graph.sparse_initializer))):
-        if graph.sparse_initializer[index].values.name in weights:
-            del graph.sparse_initializer[index]
+    remove_initializers(graph, weights.__contains__)
     graph.initializer.extend(tensors)
     if result.skeleton.ir_version >= OVERRIDABLE_SINCE:
-        remove_named(graph.input, weights.keys() - initializers.keys())
+        remove_if(graph.input, lambda v: v.name in weights and v.name not in initializers)
     return result
-
-
-def remove_named(messages: Any, names: Collection[str]) -> None:
-    for index in reversed(range(len(messages))):
-        if messages[index].name in names:
-            del messages[index]
-
-
-def suggestion(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    by_lower = {candidate.lower(): candidate for candidate in known}
-    near = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
-    return f"; did you mean {by_lower[near[0]]!r}?" if near else ""
