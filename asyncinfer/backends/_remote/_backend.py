@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -40,6 +39,7 @@ class RemoteBackend(Backend):
         self._workers = workers
         self._start_timeout = start_timeout
         self._description: Description | None = None
+        self._refusal, self._refused_until = "", 0.0
         self._pools: dict[int, Pool] = {}
 
     def __repr__(self) -> str:
@@ -63,19 +63,45 @@ class RemoteBackend(Backend):
         # After a fork, the workers are still the parent's.
         return self._pools.setdefault(os.getpid(), Pool(self._name, self._start, self._workers))
 
+    def connect(self, call: Call) -> None:
+        """Wait for a first worker, after which `info` and the option names answer at once.
+
+        They would wait for one themselves, but only this wait can be stopped.
+
+        Raises:
+            BackendUnavailableError: No worker can start.
+        """
+        if self._description is not None:
+            return
+        began = time.monotonic()
+        if began < self._refused_until:
+            raise BackendUnavailableError(self._refusal)
+        try:
+            self._pool.perform(self._name, lambda link: None, call)
+        except BackendUnavailableError as error:
+            # A load asks several questions in a row, and should sit through a slow failure once.
+            now = time.monotonic()
+            self._refusal, self._refused_until = str(error), now + min((now - began) / 10, 1)
+            raise
+
     def _describe(self) -> Description:
-        if self._description is None:
-            self._pool.perform(self._name, lambda link: None, Call())
+        try:
+            self.connect(Call())
+        except BackendUnavailableError as error:
+            # It refuses no option, so that it is the load that fails, and with the true reason.
+            return Description(
+                BackendInfo(name=self._name, available=False, reason=str(error)),
+                frozenset(attrs.fields_dict(LoadOptions)),
+                frozenset(attrs.fields_dict(RunOptions)),
+                may_differ=True,
+            )
         assert self._description is not None
         return self._description
 
     @property
     def info(self) -> BackendInfo:
         """What the engine says of itself. The first use starts a worker, and waits for it."""
-        try:
-            info = self._describe().info
-        except BackendUnavailableError as error:
-            return BackendInfo(name=self._name, available=False, reason=str(error), backend=self)
+        info = self._describe().info
         return attrs.evolve(
             info,
             name=self._name,
@@ -84,12 +110,12 @@ class RemoteBackend(Backend):
             backend=self,
         )
 
-    @functools.cached_property
+    @property
     def load_options(self) -> frozenset[str]:  # type: ignore[override]
         """The names of the `LoadOptions` that the engine honours."""
         return self._describe().load_options
 
-    @functools.cached_property
+    @property
     def run_options(self) -> frozenset[str]:  # type: ignore[override]
         """The names of the `RunOptions` that the engine honours."""
         return self._describe().run_options
@@ -97,6 +123,7 @@ class RemoteBackend(Backend):
     def _open(
         self, source: ModelSource, options: LoadOptions, call: Call, threads: int
     ) -> RemoteSession:
+        self.connect(call)
         model = ModelCopy(source, call)
         try:
             return RemoteSession(self._pool, model, _portable(options), threads, call)
@@ -106,6 +133,7 @@ class RemoteBackend(Backend):
 
     def _ask_about(self, source: ModelSource, question: str) -> Any:
         call = Call()
+        self.connect(call)
         with contextlib.closing(ModelCopy(source, call)) as model:
             return self._pool.perform(model.name, lambda to: model.ask(to, call, question), call)
 
@@ -119,7 +147,10 @@ class RemoteBackend(Backend):
 
     def differs(self, source: ModelSource) -> str | None:
         """Why the engine could give another answer than ONNX defines, if that is known."""
-        return self._ask_about(source, "differs") if self._describe().may_differ else None
+        try:
+            return self._ask_about(source, "differs") if self._describe().may_differ else None
+        except AsyncInferError as error:
+            return f"it could not be asked: {error}"
 
     def close(self) -> None:
         """End the workers. A later `load` starts new ones."""
