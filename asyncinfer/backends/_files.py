@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from .._errors import RunError
+from .._errors import BackendUnavailableError, RunError
+from .._model._source import ModelSource
 from ._contract import Call
 
 _CHUNK_BYTES = 1 << 20
@@ -47,17 +48,19 @@ def _copy(source: IO[bytes], target: IO[bytes], call: Call) -> None:
 class Snapshot:
     """A model's files as they were at its load, held open with no name on disk."""
 
-    def __init__(self, model_path: str) -> None:
-        self._folder, self._model_name = os.path.split(model_path)
+    def __init__(self, source: ModelSource) -> None:
+        self.source_name = source.name
+        self._folder, self._model_name = os.path.split(os.fsdecode(source.location))
+        self._external = source.external_files
         self._files: dict[str, IO[bytes]] = {}
 
     def take_model(self, call: Call) -> None:
         """Copy a model that is a single file."""
         self._take(self._model_name, tempfile.TemporaryFile(), call)  # noqa: SIM115
 
-    def take_into(self, folder: Path, external: list[str], suffix: bytes, call: Call) -> str:
+    def take_into(self, folder: Path, suffix: bytes, call: Call) -> str:
         """Copy the model, with `suffix` appended, and its weights to `folder`; return its path."""
-        for name in dict.fromkeys([self._model_name, *external]):
+        for name in dict.fromkeys([self._model_name, *self._external]):
             self._take(name, _create(folder / name), call)
         self._files[self._model_name].write(suffix)
         self._files[self._model_name].flush()
@@ -79,6 +82,19 @@ class Snapshot:
         while self._files:
             with contextlib.suppress(OSError):  # a full disk fails the last flush again
                 self._files.popitem()[1].close()
+
+
+@contextlib.contextmanager
+def private_copy(snapshot: Snapshot, suffix: bytes, call: Call) -> Iterator[str]:
+    """Take `snapshot`, and give the block a path to it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            path = snapshot.take_into(stack.enter_context(scratch_folder()), suffix, call)
+        except OSError as error:
+            raise BackendUnavailableError(
+                f"{snapshot.source_name}: cannot copy it to the temporary folder (TMPDIR): {error}"
+            ) from error
+        yield path
 
 
 def _create(path: Path) -> IO[bytes]:

@@ -1,11 +1,25 @@
-"""Two things that only the C library can do. Calls through ctypes release the GIL."""
+"""What only the C library can do. Calls through ctypes release the GIL."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
+import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+from .._errors import UnsupportedError
+
+# Which 32-bit word of C's `fenv_t` is the CPU's control register, and its flush-to-zero bits.
+_FLUSH_BITS = {
+    ("linux", "x86_64"): (7, 0x8040),
+    ("linux", "aarch64"): (0, 1 << 24),
+    ("darwin", "x86_64"): (1, 0x8040),
+    ("darwin", "arm64"): (2, 1 << 24),
+}
+_Environment = ctypes.c_uint32 * 16
 
 
 @functools.cache
@@ -17,6 +31,29 @@ def release_free_memory() -> None:
     """Hand freed heap back to the system, which glibc does not do unasked."""
     if malloc_trim := getattr(_libc(), "malloc_trim", None):
         malloc_trim(0)
+
+
+def denormals_as_zero() -> contextlib.AbstractContextManager[None]:
+    """A block in which this thread treats denormal floats as zero."""
+    system = sys.platform, platform.machine()
+    if system not in _FLUSH_BITS:
+        raise UnsupportedError(f"denormals_as_zero cannot be set on {' '.join(system)}")
+    return _with_control_bits(*_FLUSH_BITS[system])
+
+
+@contextlib.contextmanager
+def _with_control_bits(word: int, bits: int) -> Iterator[None]:
+    libc = _libc()
+    assert libc is not None
+    before = _Environment()
+    libc.fegetenv(before)
+    during = _Environment(*before)
+    during[word] |= bits
+    libc.fesetenv(during)
+    try:
+        yield
+    finally:
+        libc.fesetenv(before)
 
 
 def preload(package: str, pattern: str) -> None:

@@ -32,6 +32,10 @@ class Optional(OpRun):
         return results
 
 
+class Identity(Optional):
+    """The evaluator's own refuses an empty optional."""
+
+
 class _Evaluator(ReferenceEvaluator):
     def _log(self, level: int, pattern: str, *args: Any) -> None:
         # The one hook that runs before every node, in subgraphs and functions too.
@@ -74,7 +78,7 @@ class _ReferenceSession(Session):
 
     def _new_evaluator(self) -> _Evaluator:
         try:
-            return _Evaluator(self._model, new_ops=[Optional])
+            return _Evaluator(self._model, new_ops=[Optional, Identity])
         except NotImplementedError as error:
             raise UnsupportedError(
                 f"{self._name}: the reference evaluator cannot run this model: {_brief(error)}"

@@ -182,7 +182,7 @@ def _signature_only(name: str, inputs: Signature, outputs: Signature) -> bytes:
                     dimension.dim_param = size
                 elif size is not None:
                     dimension.dim_value = size
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 def _element_type(dtype: DTypeLike | None) -> int:

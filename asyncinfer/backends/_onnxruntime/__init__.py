@@ -12,3 +12,7 @@ def backends() -> Iterator[Backend]:
     from ._backend import OnnxRuntimeBackend
 
     yield OnnxRuntimeBackend()
+
+    from ._devices import device_backends
+
+    yield from device_backends()

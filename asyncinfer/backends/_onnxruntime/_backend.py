@@ -6,17 +6,19 @@ import bisect
 import functools
 import platform
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import onnxruntime as ort
+from onnxruntime.capi import _pybind_state as native
 
-from ..._errors import UnsupportedError
 from ..._model._proto import pb
 from ..._model._source import ModelSource
 from .._contract import Backend, BackendInfo, Call, Session
 from .._options import LoadOptions, RunOptions
+from ._providers import CPU, chosen_providers
 from ._session import OnnxRuntimeSession
-from ._settings import CPU, Opener, Providers
+from ._settings import Opener
 
 _CAPABILITIES = frozenset(
     "cancel_run cancel_load float16 bfloat16 strings sequences maps optionals custom_ops".split()  # noqa: SIM905
@@ -43,16 +45,16 @@ class OnnxRuntimeBackend(Backend):
         )
 
     def load(self, source: ModelSource, options: LoadOptions, call: Call) -> Session:
-        return OnnxRuntimeSession(source, Opener(source.name, options, _providers(options)), call)
+        opener = Opener(source.name, options, chosen_providers(options, CPU))
+        return OnnxRuntimeSession(source, opener, call)
 
 
-def _providers(options: LoadOptions) -> Providers:
-    pairs = [(each, {}) if isinstance(each, str) else each for each in options.providers or [CPU]]
-    available = ort.get_available_providers()
-    for name, _ in pairs:
-        if name not in available:
-            raise UnsupportedError(f"ONNX Runtime has no {name} here, only {', '.join(available)}")
-    return {name: dict(settings) for name, settings in pairs}
+def trivial_model(ir_version: int = 8, domain: str = "", opset: int = 13) -> bytes:
+    model = pb.ModelProto(ir_version=ir_version)
+    for features in (model.graph.input, model.graph.output):
+        features.add(name="x").type.tensor_type.elem_type = pb.TensorProto.FLOAT
+    model.opset_import.add(domain=domain, version=opset)
+    return bytes(model.SerializeToString())
 
 
 @functools.cache
@@ -62,14 +64,9 @@ def _newest_versions() -> tuple[int, dict[str, int]]:
     settings.intra_op_num_threads = 1
     settings.log_severity_level = 4
 
-    def refuses(ir_version: int = 8, domain: str = "", opset: int = 13) -> bool:
-        model = pb.ModelProto(ir_version=ir_version)
-        model.graph.SetInParent()
-        model.opset_import.add(domain=domain, version=opset)
+    def refuses(*versions: Any) -> bool:
         try:
-            ort.capi._pybind_state.InferenceSession(
-                settings, model.SerializeToString(), False, False
-            )
+            native.InferenceSession(settings, trivial_model(*versions), False, False)
         except Exception:
             return True
         return False

@@ -15,10 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..._errors import BackendUnavailableError
 from ..._model._source import ModelSource
 from .._contract import Call
-from .._files import Snapshot, scratch_folder
+from .._files import Snapshot, private_copy, scratch_folder
 from .._native import release_free_memory
 from ._settings import Opener
 
@@ -39,11 +38,13 @@ def load(
     if isinstance(location, bytes):
         model = location + suffix
         return opener.open(model, threads, call), model if spare else None
-    snapshot = Snapshot(location)
+    snapshot = Snapshot(source)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(snapshot.close)
         if suffix or not is_whole:
-            session = _open_private_copy(source, opener, snapshot, suffix, threads, call)
+            # The engine maps external weights, so a write to the user's file would change answers.
+            with private_copy(snapshot, suffix, call) as path:
+                session = opener.open(path, threads, call)
         elif spare:
             with ThreadPoolExecutor(1, "asyncinfer-snapshot") as pool:
                 copying = pool.submit(snapshot.take_model, call)
@@ -56,20 +57,6 @@ def load(
             cleanup.pop_all()
     weakref.finalize(session._sess, release_free_memory).atexit = False
     return session, snapshot if spare else None
-
-
-def _open_private_copy(
-    source: ModelSource, opener: Opener, snapshot: Snapshot, suffix: bytes, threads: int, call: Call
-) -> Any:
-    # The engine maps external weights, so a later write to the user's file would change answers.
-    try:
-        with scratch_folder() as folder:
-            path = snapshot.take_into(folder, list(source.external_files), suffix, call)
-            return opener.open(path, threads, call)
-    except OSError as error:
-        raise BackendUnavailableError(
-            f"{source.name}: cannot copy the weights to the temporary folder (TMPDIR): {error}"
-        ) from error
 
 
 def open_pair(opener: Opener, snapshot: Snapshot, threads: int) -> tuple[Any, Any]:

@@ -17,9 +17,10 @@ from ..._model._source import ModelSource
 from ..._tensors import Value
 from .._contract import Call, Session
 from .._files import Snapshot
-from .._native import release_free_memory
+from .._native import denormals_as_zero, release_free_memory
 from . import _loading
-from ._settings import CPU, Opener, fixed_threads, run_options
+from ._providers import CPU
+from ._settings import Opener, fixed_threads, run_options
 from ._values import ExtendedTypes
 
 # One call to compute while the next one's inputs are copied.
@@ -44,7 +45,9 @@ class OnnxRuntimeSession(Session):
         self._opener = opener.changed(optimized_model_path=None)
         self._most_threads = call.threads
         extended = ExtendedTypes(source)
-        self._extended = extended or None
+        self._extended = extended
+        self._flushes_denormals = options.denormals_as_zero
+        self._is_plain = not extended and not options.denormals_as_zero
         may_widen = on_cpu and threads is None and call.threads > 1
         session, self._spare = _loading.load(
             source, opener, extended.model_suffix(), threads or 1, call, spare=may_widen
@@ -58,11 +61,13 @@ class OnnxRuntimeSession(Session):
             # Each call has its own, as `terminate` may be set after the call has returned.
             settings = _EngineRunOptions() if call.options is None else run_options(call.options)
             call.on_stop(partial(setattr, settings, "terminate", True))
-            if self._extended is None:
+            if self._is_plain:
                 return self._compute(inputs, outputs, settings, call)
             extended = self._extended
             feeds = {name: extended.feed(name, value) for name, value in inputs.items()}
-            results = self._compute(feeds, [*map(extended.fetch, outputs)], settings, call)
+            # The engine sets this mode on its own threads only.
+            with denormals_as_zero() if self._flushes_denormals else contextlib.nullcontext():
+                results = self._compute(feeds, [*map(extended.fetch, outputs)], settings, call)
             return [*map(extended.result, outputs, results)]
         except Exception as error:
             raise self._run_error(error, call) from error

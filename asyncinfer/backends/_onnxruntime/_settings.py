@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -13,10 +14,9 @@ from onnxruntime.capi import _pybind_state as native
 
 from ..._errors import AsyncInferError, InvalidModelError, RunError, UnsupportedError
 from .._contract import Call
+from .._native import denormals_as_zero
 from .._options import LoadOptions, RunOptions, Severity
-
-CPU = "CPUExecutionProvider"
-Providers = Mapping[str, Mapping[str, str]]
+from ._providers import Providers
 
 # Long enough to bridge the gap between a caller's back-to-back requests. The engine's own default
 # keeps a core busy at 50 requests a second.
@@ -67,6 +67,7 @@ class Opener:
     name: str
     options: LoadOptions
     providers: Providers
+    device: Any = None  # an `OrtEpDevice` of the one provider
 
     def changed(self, *, config: Mapping[str, str] | None = None, **changes: Any) -> Opener:
         config = {**(self.options.config or {}), **(config or {})}
@@ -80,10 +81,12 @@ class Opener:
                 f"{self.name}: ONNX Runtime refused an option: {error}"
             ) from error
         call.on_stop(lambda: settings.set_load_cancellation_flag(True))
+        # The engine sets this mode on the loading thread and leaves it set, which we undo.
+        mode = denormals_as_zero() if self.options.denormals_as_zero else contextlib.nullcontext()
+        by_name = list(self.providers.items()) if self.device is None else None
         try:
-            session = ort.InferenceSession(
-                model, settings, list(self.providers.items()), enable_fallback=False
-            )
+            with mode:
+                session = ort.InferenceSession(model, settings, by_name, enable_fallback=False)
         except Exception as error:
             raise self._load_error(error, call) from error
         finally:
@@ -98,7 +101,8 @@ class Opener:
     def _load_error(self, error: Exception, call: Call) -> AsyncInferError:
         if call.stopped:
             return RunError(f"{self.name}: the load was stopped")
-        if isinstance(error, native.EPFail) or _VALID_BUT_UNSUPPORTED.search(str(error)):
+        is_provider_at_fault = isinstance(error, native.EPFail | RuntimeError | ValueError)
+        if is_provider_at_fault or _VALID_BUT_UNSUPPORTED.search(str(error)):
             return UnsupportedError(f"{self.name}: ONNX Runtime cannot run this model: {error}")
         return InvalidModelError(f"{self.name}: ONNX Runtime could not load it: {error}")
 
@@ -118,6 +122,8 @@ class Opener:
             settings.add_session_config_entry(key, str(value))
         for library in options.custom_op_libraries or ():
             settings.register_custom_ops_library(os.fspath(library))
+        if self.device is not None:
+            settings.add_provider_for_devices([self.device], self.providers[self.device.ep_name])
         return settings
 
     def _config(self) -> dict[str, object]:

@@ -18,7 +18,7 @@ from ..._model._proto import pb
 from ..._model._source import ModelSource
 from ..._tensors import ELEMENT_NAMES, FIRST_EXTENDED_TYPE, Array, Feature, FeatureKind, Value
 
-_PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 
 
 def _extended(model: str, features: Sequence[Feature]) -> dict[str, Feature]:
@@ -50,7 +50,7 @@ class ExtendedTypes:
             cast.attribute.add(name="to", type=pb.AttributeProto.INT, i=pb.TensorProto.FLOAT)
             output = addition.graph.output.add(name=self.fetch(name))
             output.type.tensor_type.elem_type = pb.TensorProto.FLOAT
-        return addition.SerializeToString()
+        return bytes(addition.SerializeToString())
 
     def fetch(self, output: str) -> str:
         """The name to ask the engine for."""
@@ -59,7 +59,9 @@ class ExtendedTypes:
     def feed(self, name: str, value: Value) -> Value:
         """An input as the engine takes it."""
         feature = self._inputs.get(name)
-        return value if feature is None else _raw_value(value, feature.element_type)
+        if feature is None or not isinstance(value, np.ndarray):
+            return value
+        return _raw_value(value, feature.element_type)
 
     def result(self, name: str, value: Value) -> Value:
         """A fetched value as the model declares it."""
@@ -69,7 +71,7 @@ class ExtendedTypes:
 
 def _raw_value(array: Array, element_type: int) -> Any:
     array = np.asarray(array, order="C")
-    if bits := _PACKED_BITS.get(ELEMENT_NAMES[element_type]):
+    if bits := PACKED_BITS.get(ELEMENT_NAMES[element_type]):
         # The engine takes the shape from the array, and packed elements from the start of it.
         each = np.unpackbits(array.reshape(-1, 1).view(np.uint8), 1, bits, bitorder="little")
         packed = np.packbits(each, bitorder="little")
