@@ -215,6 +215,7 @@ def test_the_parent_loads_no_engine_and_may_exit_without_closing(tmp_path):
 def test_a_busy_child_dies_with_a_killed_parent_that_had_forked(tmp_path):
     body = """
         if os.fork() == 0:
+            session.close()
             backend.close()
             print("forked", flush=True)
             sys.stdin.read()

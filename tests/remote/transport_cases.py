@@ -15,6 +15,7 @@ import pytest
 
 from asyncinfer._errors import InvalidModelError, RunError, UnsupportedError
 from asyncinfer.backends import Call, RunOptions, get_backend
+from asyncinfer.testing import check_backend
 from tests.models import parse
 from tests.remote.helpers import (
     COUNT,
@@ -156,3 +157,6 @@ class TransportCases:
             with pytest.raises(RunError, match=r"divide: every .* worker .* died"):
                 guilty.result()
             assert run(session, innocent) == [3]
+
+    def test_it_keeps_the_contract(self, backend):
+        check_backend(backend)

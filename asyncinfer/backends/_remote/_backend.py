@@ -60,7 +60,7 @@ class RemoteBackend(Backend):
 
     @property
     def _pool(self) -> Pool:
-        # After a fork, the workers are still the parent's.
+        # A fork gets workers of its own.
         return self._pools.setdefault(os.getpid(), Pool(self._name, self._start, self._workers))
 
     def connect(self, call: Call) -> None:

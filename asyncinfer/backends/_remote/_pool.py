@@ -8,6 +8,8 @@ deadlines cannot keep killing the very worker that they wait for.
 
 from __future__ import annotations
 
+import contextlib
+import os
 import threading
 import time
 import weakref
@@ -16,7 +18,13 @@ from typing import TypeAlias, TypeVar
 
 import attrs
 
-from ..._errors import AsyncInferError, BackendUnavailableError, RunError, UnsupportedError
+from ..._errors import (
+    AsyncInferError,
+    BackendUnavailableError,
+    ClosedError,
+    RunError,
+    UnsupportedError,
+)
 from .._contract import Call
 from ._model import check_not_stopped
 from ._protocol import Blame, Link, WorkerLostError
@@ -76,6 +84,13 @@ def _holds(link: Link, tenant: Tenant | None) -> bool:
     return tenant is None or link in tenant.holders
 
 
+def _answers(link: Link, call: Call) -> bool:
+    """Workers die together, and one that was dead already says nothing of the work it is given."""
+    with contextlib.suppress(WorkerLostError):
+        link.ask("ping", call=call)
+    return not link.ended
+
+
 class Pool:
     """Workers that all sessions of a backend share.
 
@@ -89,6 +104,8 @@ class Pool:
         self._name = name
         self._start = start
         self._size = size
+        # After a fork the workers are still the parent's, and must hear from nobody else.
+        self._pid = os.getpid()
         self._changed = threading.Condition()
         self._starts = Attempts()
         # Every live worker, with what it must do before it is next idle.
@@ -102,20 +119,18 @@ class Pool:
         self, subject: str, job: Callable[[Link], T], call: Call, tenant: Tenant | None = None
     ) -> T:
         """Do `job` on a worker that holds `tenant`, and again on another if that one dies."""
+        if os.getpid() != self._pid:
+            raise ClosedError(f"{subject}: its workers belong to the process before the fork")
         blame = 0
         while True:
             claim = _Claim(tenant)
-            begun = False
             try:
                 link = self._acquire(subject, claim, call)
-                if blame:
-                    # Workers die together, and one that was dead already says nothing of the job.
-                    link.ask("ping", call=call)
-                begun = True
-                return job(link)
+                if not blame or _answers(link, call):
+                    return job(link)
             except WorkerLostError as lost:
                 check_not_stopped(subject, call)
-                blame += lost.blame if begun else 0
+                blame += lost.blame
                 if blame >= Blame.CERTAIN:
                     kind = UnsupportedError if tenant is None else RunError
                     raise kind(
@@ -129,8 +144,9 @@ class Pool:
         self._assign(("trim", tenant.key), tenant)
 
     def evict(self, tenant: Tenant) -> None:
-        self._stop_background(tenant)
-        self._assign(("unload", tenant.key), tenant)
+        if os.getpid() == self._pid:
+            self._stop_background(tenant)
+            self._assign(("unload", tenant.key), tenant)
 
     def close(self) -> None:
         """End every worker. Sessions that another runtime still has open start new ones."""
@@ -251,10 +267,10 @@ class Pool:
     def _prepare(self, tenant: Tenant | None, link: Link | None, call: Call) -> None:
         failure = None
         try:
-            if tenant is not None and link is not None:
-                tenant.load(link, call)
-            else:
+            if tenant is None or link is None:
                 link = self._start(call)
+            elif _answers(link, call):
+                tenant.load(link, call)
         except Exception as error:
             failure = error
         with self._changed:
