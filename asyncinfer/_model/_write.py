@@ -74,33 +74,47 @@ def save(stored: Stored, path: Path, external_weights: bool | None) -> None:
     never overwrite a file: they take a free name, and renaming the model's file commits both.
     """
     stored.checked_files()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
     pieces, weights = lay_out(stored, f"{path.name}.data", external_weights)
     with contextlib.ExitStack() as undo:
         if weights:
-            with _draft(path, weights) as draft:
+            with _draft_of(path) as draft:
+                write(draft, weights, durable=True)
                 home = _home_for(draft, path)
                 if not home.exists():
-                    draft.replace(home)
+                    _commit(draft, home, like=path)
                     undo.callback(home.unlink)
-            pieces, weights_again = lay_out(stored, home.name, external_weights)
-            assert len(weights_again) == len(weights), "the name alone took it past the limit"
-        with _draft(path, pieces) as draft:
-            draft.replace(path)
+            pieces, same_weights = lay_out(stored, home.name, external_weights)
+            assert len(same_weights) == len(weights), "the name alone took it past the limit"
+        with replacing(path) as draft:
+            write(draft, pieces, durable=True)
         undo.pop_all()
 
 
 @contextlib.contextmanager
-def _draft(path: Path, pieces: list[Piece]) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write to, which takes the place of `path` if the block succeeds."""
+    with _draft_of(path) as draft:
+        yield draft
+        _commit(draft, path, like=path)
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"cannot write {path}: it is not a regular file")
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        write(draft, pieces, durable=True)
-        if path.is_file():
-            shutil.copymode(path, draft)
         yield draft
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _commit(draft: Path, path: Path, *, like: Path) -> None:
+    if like.exists():
+        shutil.copymode(like, draft)
+    draft.replace(path)
 
 
 def _home_for(draft: Path, model: Path) -> Path:
