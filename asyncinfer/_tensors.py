@@ -42,7 +42,8 @@ def element_dtype(element_type: int) -> np.dtype[Any]:
     # This import holds the GIL for over half a second, so only models that need it pay.
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, ELEMENT_NAMES[element_type]))
+    scalar: type[np.generic] = getattr(ml_dtypes, ELEMENT_NAMES[element_type])
+    return np.dtype(scalar)
 
 
 class FeatureKind(enum.StrEnum):

@@ -179,7 +179,8 @@ def _lost(feature: Feature, before: Array, after: Array) -> Array | None:
         import ml_dtypes
 
         wide = before.astype(np.float64)
-        too_large = abs(wide) > float(ml_dtypes.finfo(after.dtype).max)
+        largest = ml_dtypes.finfo(after.dtype).max  # type: ignore[no-untyped-call]
+        too_large = abs(wide) > float(largest)
         return np.asarray(np.where(np.isfinite(wide), too_large, np.isfinite(after)))
     finite = np.isfinite(after)
     if finite.all():

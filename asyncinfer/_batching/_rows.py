@@ -1,0 +1,124 @@
+"""Moves rows into a batch and out again.
+
+Requests come in groups of one form, so nearly all of the work is done once for a group.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._tensors import Array, Value
+from ._plan import Form, Plan
+
+# A form, and the values of each request that has it.
+Group: TypeAlias = tuple[Form, Sequence[tuple[Value, ...]]]
+
+# Above this, the copy outweighs the cost for each array, and should not hold the GIL.
+SMALL_ARRAY_BYTES = 16 << 10
+
+
+def padded_lengths(groups: Sequence[Group]) -> tuple[int, ...]:
+    return tuple(map(max, zip(*(form.lengths for form, _ in groups), strict=True)))
+
+
+def merge(plan: Plan, groups: Sequence[Group]) -> dict[str, Value]:
+    feeds = dict(groups[0][0].shared)
+    lengths = padded_lengths(groups) if len(groups) > 1 else ()
+    for name, axis in plan.layout.inputs.items():
+        if axis is None:
+            continue
+        blocks = []
+        for form, requests in groups:
+            index = form.names.index(name)
+            block = _concatenate([values[index] for values in requests], axis)
+            for padding in plan.paddings.get(name, ()) if lengths else ():
+                block = _pad(block, padding.axis, lengths[padding.group], padding.fill)
+            blocks.append(block)
+        feeds[name] = blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
+    return feeds
+
+
+def _concatenate(arrays: list[Any], axis: int) -> Array:
+    """`np.concatenate` for arrays of one shape. Joining their bytes is several times quicker."""
+    first: Array = arrays[0]
+    if first.nbytes > SMALL_ARRAY_BYTES or first.dtype.kind not in "biufc":
+        return np.concatenate(arrays, axis)
+    try:
+        data = bytearray().join(arrays)
+    except TypeError:  # one of them is not contiguous
+        return np.concatenate(arrays, axis)
+    shape = first.shape
+    stacked = np.frombuffer(data, first.dtype).reshape(len(arrays), *shape)
+    if axis:
+        stacked = stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
+    return stacked.reshape(*shape[:axis], -1, *shape[axis + 1 :])
+
+
+def _pad(block: Array, axis: int, length: int, fill: Array) -> Array:
+    shape = block.shape
+    if shape[axis] == length:
+        return block
+    padded = np.full((*shape[:axis], length, *shape[axis + 1 :]), fill, block.dtype)
+    _cut(padded, axis, 0, shape[axis])[...] = block
+    return padded
+
+
+def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def row_count(value: Value, axis: int) -> int | None:
+    if isinstance(value, list):
+        return len(value)
+    return value.shape[axis] if isinstance(value, np.ndarray) and axis < value.ndim else None
+
+
+def split(
+    value: Value, axis: int | None, groups: Sequence[Group], trims: Mapping[int, int]
+) -> list[Value]:
+    """Each request's own copy of its part of one output. `trims` maps axes to padding groups."""
+    if axis is None:
+        return [copy.deepcopy(value) for _, requests in groups for _ in requests]
+    parts: list[Value] = []
+    stop = 0
+    for form, requests in groups:
+        rows = form.rows
+        start, stop = stop, stop + rows * len(requests)
+        if isinstance(value, list):
+            parts += [value[at : at + rows] for at in range(start, stop, rows)]
+            continue
+        block = value if len(groups) == 1 else _cut(value, axis, start, stop)
+        for trimmed, group in trims.items():
+            block = _cut(block, trimmed, 0, form.lengths[group])
+        shape = block.shape
+        block = block.reshape(*shape[:axis], len(requests), rows, *shape[axis + 1 :])
+        if axis:
+            block = block.transpose(axis, *range(axis), *range(axis + 1, block.ndim))
+        parts += map(np.ndarray.copy, block)
+    return parts
+
+
+def slice_rows(plan: Plan, values: Mapping[str, Value], start: int, stop: int) -> dict[str, Value]:
+    """Some rows of one request, as a request of their own."""
+    axes = plan.layout.inputs
+    return {
+        name: value if (axis := axes[name]) is None else _cut(value, axis, start, stop)
+        for name, value in values.items()
+    }
+
+
+def join_parts(plan: Plan, results: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    """The result of a whole request, from those of its slices."""
+    whole = dict(results[0])
+    for name, first in whole.items():
+        axis = plan.layout.outputs[name]
+        parts = [result[name] for result in results]
+        if isinstance(first, list) and axis is not None:
+            whole[name] = [item for part in parts for item in part]
+        elif axis is not None:
+            whole[name] = np.concatenate(parts, axis)
+    return whole

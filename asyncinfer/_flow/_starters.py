@@ -1,0 +1,146 @@
+"""How a map gets one item going: as a bare request where it can, or else as a task."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from .._loop import Bell, Departure, uninterrupted
+from .._scheduler import Endpoint, Request, prepare
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
+
+# By default, a graph's map keeps about this much in flight.
+WINDOW_SECONDS = 0.5
+WINDOW_BYTES = 64 << 20
+WINDOW_ITEMS = 2048
+
+
+class Slot:
+    """One item of a map, from its entry until it is yielded."""
+
+    __slots__ = ("answer", "done", "error", "item", "request")
+
+    answer: Any
+    error: BaseException | None
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+        self.done = False
+        self.request: Request | None = None
+
+
+class Starter(abc.ABC):
+    """Attributes are set by the map, before it starts anything."""
+
+    tasks: TaskGroup
+    finished: Callable[[Sequence[Slot]], None]  # any thread may call it
+
+    @abc.abstractmethod
+    def window(self) -> int:
+        """How many items to keep in flight, if the user has not said."""
+
+    @abc.abstractmethod
+    async def start(self, slots: Sequence[Slot]) -> None: ...
+
+    def stop(self, slots: Iterable[Slot]) -> None:  # noqa: B027
+        """Stop whatever cancelling `tasks` does not."""
+
+    async def stopped(self, slots: Iterable[Slot]) -> None:  # noqa: B027
+        """Wait until no engine has any of these items."""
+
+
+class RequestStarter(Starter):
+    def __init__(self, endpoint: Endpoint[Any], priority: float) -> None:
+        self._endpoint = endpoint
+        self._terms = endpoint.terms(priority=priority)
+        self._item_bytes = 0
+        self._item_seconds = 0.0
+        self._woken = Bell()
+
+    def window(self) -> int:
+        account = self._endpoint.program.account
+        threads = account.max_threads
+        fitting = 0
+        if self._item_bytes:
+            by_time = WINDOW_SECONDS * threads / max(self._item_seconds, 1e-9)
+            fitting = int(min(WINDOW_ITEMS, WINDOW_BYTES / self._item_bytes, by_time))
+        return max(min(max(fitting, 4 * threads), account.room), 1)
+
+    @uninterrupted
+    async def start(self, slots: Sequence[Slot]) -> None:
+        terms = self._terms
+        for slot in slots:
+            program = self._endpoint.program
+            try:
+                request = program.known(slot.item, terms) or await prepare(
+                    program, program.inputs_from(slot.item), terms
+                )
+                request.port, request.task, slot.request = self, slot, request
+                program.scheduler.admit(request)
+            except Exception as error:
+                slot.error, slot.request = error, None
+                self.finished([slot])
+
+    def wake(self, requests: Sequence[Request]) -> None:
+        self._measure(requests[0])
+        slots = [request.task for request in requests]
+        for request, slot in zip(requests, slots, strict=True):
+            error = slot.error = request.error
+            if error is None:
+                slot.answer = request.answer
+            slot.request = None
+        self.finished(slots)
+        self._woken.ring()
+
+    def _measure(self, request: Request) -> None:
+        if request.error is None:
+            answer, kind = request.answer, request.kind
+            values = *request.values, *(answer.values() if isinstance(answer, dict) else [answer])
+            size = 1 + sum([getattr(value, "nbytes", 0) for value in values])
+            self._item_bytes = max(self._item_bytes, size)
+            curve = kind.placement.ways[0].curve
+            self._item_seconds = curve.seconds(8 * kind.work) / 8
+
+    def stop(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            request = slot.request
+            if request is not None and request.abandon() is Departure.NOW:
+                slot.request = None
+
+    async def stopped(self, slots: Iterable[Slot]) -> None:
+        interruption = None
+        with anyio.CancelScope(shield=True):
+            for slot in slots:
+                while slot.request is not None:
+                    try:
+                        await self._woken.wait()
+                    except anyio.get_cancelled_exc_class() as error:  # no shield stops Task.cancel
+                        interruption = error
+        if interruption is not None:
+            raise interruption
+
+
+class TaskStarter(Starter):
+    def __init__(self, enter: Callable[[Any], Callable[[], Awaitable[Any]]], window: int) -> None:
+        """`enter` is called in the order of the items, and returns the item's work."""
+        self._enter = enter
+        self._window = window
+
+    def window(self) -> int:
+        return self._window
+
+    async def start(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            self.tasks.start_soon(self._work, slot, self._enter(slot.item))
+
+    async def _work(self, slot: Slot, work: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            slot.answer, slot.error = await work(), None
+        except Exception as error:
+            slot.error = error
+        self.finished([slot])

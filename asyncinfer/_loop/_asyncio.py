@@ -1,0 +1,84 @@
+"""The seam on asyncio and uvloop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from math import inf
+from typing import Any
+
+import anyio
+import attrs
+import sniffio
+
+from ._port import Departure, LoopPort, Waiter
+
+
+@attrs.frozen
+class _Interruption:
+    message: object
+    woken: asyncio.Future[None] | None
+
+    def error(self) -> asyncio.CancelledError:
+        # anyio knows its own cancellations by their message.
+        return asyncio.CancelledError(*([] if self.message is None else [self.message]))
+
+    async def wait_out(self) -> None:
+        # The shield stops anyio from cancelling again on every turn of the loop. It does not
+        # stop Task.cancel(), hence the loop.
+        while self.woken is not None and not self.woken.done():
+            with anyio.CancelScope(shield=True), contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(self.woken)
+
+
+class AsyncioPort(LoopPort):
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+
+    def _resume(self, waiters: Iterator[Waiter]) -> None:
+        for waiter in waiters:
+            waiter.context.run(waiter.task, waiter)
+
+    def is_current(self) -> bool:
+        # Trio's guest mode runs its tasks on an asyncio loop.
+        return asyncio._get_running_loop() is self._loop and sniffio.thread_local.name != "trio"
+
+    @types.coroutine
+    def park(self, waiter: Waiter) -> Generator[Any, None, None]:
+        waiter._loop = self._loop
+        waiter._asyncio_future_blocking = True
+        try:
+            yield waiter
+        except asyncio.CancelledError:
+            if waiter.interruption is not None:
+                yield from waiter.interruption.wait_out().__await__()
+            raise
+
+    def interrupt(self, waiter: Waiter, message: object) -> bool:
+        """`Future.cancel` for a waiter. On False, the task raises by itself once it is woken."""
+        if waiter.interruption is not None:
+            return True
+        departure = waiter.abandon()
+        if departure is Departure.TOO_LATE:
+            return False
+        self._loop.call_soon(waiter.task, waiter, context=waiter.context)
+        woken = None
+        if departure is Departure.WHEN_WOKEN:
+            woken = self._loop.create_future()
+            waiter.task = lambda _: woken.set_result(None)
+        waiter.interruption = _Interruption(message, woken)
+        return True
+
+    def checkpoint(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
+    def time_left(self, thorough: bool) -> float:
+        # asyncio's own timeouts cannot be seen, but anyio's can.
+        return anyio.current_effective_deadline() - self._loop.time() if thorough else inf

@@ -1,0 +1,115 @@
+"""What every loop has in common.
+
+A caller sets `waiter.port`, publishes the waiter, and parks with no checkpoint in between. Whoever
+finishes the work calls `port.wake` exactly once, unless `abandon` has answered `NOW`.
+"""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import Context
+from typing import Any, Protocol
+
+
+class Departure(enum.Enum):
+    """When a cancelled caller may leave."""
+
+    NOW = enum.auto()  # no wake-up will come
+    WHEN_WOKEN = enum.auto()  # something still uses the caller's memory
+    TOO_LATE = enum.auto()  # the work is done, and its wake-up is on the way
+
+
+class Waiter:
+    """What a task or a thread parks on.
+
+    To asyncio it is a future-like object. That saves a future and a callback for each request,
+    and lets `abandon` run at the very moment of a cancellation, as it does on trio.
+    """
+
+    __slots__ = ("_asyncio_future_blocking", "_loop", "context", "interruption", "port", "task")
+
+    _asyncio_future_blocking: bool
+    _loop: Any
+    context: Context
+    interruption: Any
+    port: Any
+    task: Any
+
+    def abandon(self) -> Departure:
+        """The caller was cancelled. Runs on the caller's thread, and must not block."""
+        raise NotImplementedError
+
+    def add_done_callback(self, resume: Callable[[Waiter], object], context: Context) -> None:
+        self.task = resume
+        self.context = context
+        self.interruption = None
+
+    def result(self) -> None:
+        if self.interruption is not None:
+            raise self.interruption.error()
+
+    def cancel(self, msg: object = None) -> bool:
+        interrupted: bool = self.port.interrupt(self, msg)
+        return interrupted
+
+
+class Port(Protocol):
+    """Where finished waiters go."""
+
+    def wake(self, waiters: Sequence[Any]) -> None:
+        """Called from any thread, with no lock held."""
+
+
+class LoopPort(abc.ABC):
+    """The port of one running loop. Waiters that finish close together share one wake-up."""
+
+    def __init__(self) -> None:
+        self.passing_checkpoint = 0  # callers who mean to run on the loop itself next
+        self._finished: deque[Sequence[Waiter]] = deque()
+        self._signalled = False
+
+    def wake(self, waiters: Sequence[Waiter]) -> None:
+        self._finished.append(waiters)
+        if not self._signalled:
+            self._signalled = True
+            self._call_soon(self._drain)
+
+    def _drain(self) -> None:
+        # Cleared first, so that whatever arrives from here on signals again.
+        self._signalled = False
+        for _ in range(len(self._finished)):
+            waiters = iter(self._finished.popleft())
+            try:
+                self._resume(waiters)
+            except BaseException:  # Ctrl-C in one task must not strand the rest
+                self.wake(list(waiters))
+                raise
+
+    @abc.abstractmethod
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        """Run `callback` on the loop, from any thread. A loop that has ended drops it."""
+
+    @abc.abstractmethod
+    def _resume(self, waiters: Iterator[Waiter]) -> None: ...
+
+    @abc.abstractmethod
+    def is_current(self) -> bool:
+        """Whether this is the port of the calling task."""
+
+    @abc.abstractmethod
+    def park(self, waiter: Waiter) -> Awaitable[None]:
+        """Sleep until woken. A cancellation is raised when `waiter.abandon()` allows."""
+
+    @abc.abstractmethod
+    def checkpoint(self) -> Awaitable[None]:
+        """Let other tasks run, and raise if cancelled."""
+
+    @abc.abstractmethod
+    def time_left(self, thorough: bool) -> float:
+        """Seconds until the caller is cancelled: `-inf` if it is already, `inf` if unknown.
+
+        Unless `thorough`, a loop on which it is dear to find out may answer `inf`.
+        """

@@ -1,0 +1,56 @@
+"""The seam on trio."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from math import inf
+from typing import NoReturn
+
+import sniffio
+import trio
+from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
+
+from ._interrupts import PROTECTED
+from ._port import Departure, LoopPort, Waiter
+
+
+class TrioPort(LoopPort):
+    def __init__(self) -> None:
+        super().__init__()
+        self._token = current_trio_token()
+        for function in PROTECTED:
+            trio.lowlevel.enable_ki_protection(function)
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(callback)
+
+    def _resume(self, waiters: Iterator[Waiter]) -> None:
+        for waiter in waiters:
+            reschedule(waiter.task)
+
+    def is_current(self) -> bool:
+        return sniffio.thread_local.name == "trio" and current_trio_token() is self._token
+
+    async def park(self, waiter: Waiter) -> None:
+        def abort(raise_cancel: Callable[[], NoReturn]) -> Abort:
+            if waiter.interruption is not None:  # Ctrl-C on top of a cancellation
+                return Abort.FAILED
+            departure = waiter.abandon()
+            if departure is Departure.WHEN_WOKEN:
+                waiter.interruption = raise_cancel
+            return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
+
+        waiter.task = current_task()
+        waiter.interruption = None
+        await wait_task_rescheduled(abort)
+        if waiter.interruption is not None:
+            waiter.interruption()
+
+    def checkpoint(self) -> Awaitable[None]:
+        return trio.lowlevel.checkpoint()
+
+    def time_left(self, thorough: bool) -> float:
+        deadline = trio.current_effective_deadline()
+        return inf if deadline == inf else deadline - trio.current_time()

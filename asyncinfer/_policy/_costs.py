@@ -1,0 +1,115 @@
+"""Learns what an engine call costs, and from that how large a batch should be.
+
+Cost is modelled against one number, the *work* of a call: how many input elements it has. All
+shapes of a graph thus teach one curve, which is what makes learning quick. The curve has a point
+for each doubling of work: the median of the last few calls there, which shrugs off a slow first
+run or a noisy moment, yet follows a lasting change.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from math import inf
+
+# What scheduling adds to every call. It is why batches pay for the smallest models.
+CALL_OVERHEAD = 50e-6
+SAMPLES_KEPT = 5
+SAMPLES_TO_TRUST = 3
+# A larger batch has to beat a smaller one by this much: it makes its members wait longer.
+WORTHWHILE_GAIN = 0.98
+LARGEST_LEAP = 16
+
+
+class CostCurve:
+    def __init__(self) -> None:
+        self._samples: dict[int, deque[tuple[float, int]]] = {}  # (seconds per work, work)
+        self._works: list[int] = []
+        self._seconds: list[float] = []
+        self.measured_at = -inf
+        self.calls = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._works)
+
+    def record(self, work: int, seconds: float, now: float) -> None:
+        self.measured_at = now
+        self.calls += 1
+        octave = work.bit_length()
+        index = bisect_left(self._works, 1 << (octave - 1))
+        samples = self._samples.get(octave)
+        if samples is None:
+            samples = self._samples[octave] = deque(maxlen=SAMPLES_KEPT)
+            self._works.insert(index, work)
+            self._seconds.insert(index, seconds)
+        samples.append((max(seconds, 1e-7) / work, work))
+        # Noise only ever adds time, so of two middle samples the quicker one counts.
+        rate, typical = sorted(samples)[(len(samples) - 1) // 2]
+        self._works[index] = typical
+        self._seconds[index] = rate * typical
+
+    def samples_near(self, work: int) -> int:
+        return len(self._samples.get(work.bit_length(), ()))
+
+    def fixed_seconds(self) -> float:
+        """The part of a call's cost that does not grow with its work."""
+        works, seconds = self._works, self._seconds
+        if not works or works[-1] < 1.5 * works[0]:
+            return 0.0
+        slope = max(seconds[-1] - seconds[0], 0.0) / (works[-1] - works[0])
+        return max(seconds[0] - slope * works[0], 0.0)
+
+    def seconds(self, work: int) -> float:
+        """The expected cost of a call; 0 while nothing is known."""
+        works, seconds = self._works, self._seconds
+        if not works:
+            return 0.0
+        above = bisect_left(works, work)
+        if above < len(works) and works[above] == work:
+            return seconds[above]
+        if 0 < above < len(works):
+            share = (work - works[above - 1]) / (works[above] - works[above - 1])
+            return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
+        nearest = 0 if above == 0 else -1
+        fixed = min(self.fixed_seconds(), seconds[nearest])
+        return fixed + (seconds[nearest] - fixed) * work / works[nearest]
+
+    def work_within(self, duration: float) -> int:
+        """The most work that a call of this duration holds, as far as it is safe to guess."""
+        works, seconds = self._works, self._seconds
+        known_work, known_seconds = 0, self.fixed_seconds()
+        for work, cost in zip(works, seconds, strict=True):
+            if cost > duration:
+                share = max(duration - known_seconds, 0.0) / max(cost - known_seconds, 1e-9)
+                return int(known_work + share * (work - known_work))
+            known_work, known_seconds = work, cost
+        fixed = min(self.fixed_seconds(), known_seconds * (1 - 1 / LARGEST_LEAP))
+        return int(known_work * (duration - fixed) / (known_seconds - fixed))
+
+    def longest_work(self, duration: float) -> int:
+        """`work_within`, stretched where a short call would be all fixed cost."""
+        return self.work_within(max(duration, 2 * self.fixed_seconds()))
+
+    def batch_work(self, duration: float, turn: int) -> int:
+        """How much work to put in a call. Now and then, by `turn`, it tries a neighbouring size."""
+        if not self._works:
+            return 0
+        most = self.longest_work(duration)
+        if len(self._works) == 1:
+            return max(most, 2 * self._works[0])  # one point cannot tell fixed cost from the rest
+        best, best_rate, largest = self._works[0], inf, 0
+        for work, seconds in zip(self._works, self._seconds, strict=True):
+            if work > most:
+                break
+            largest = work
+            rate = (seconds + CALL_OVERHEAD) / work
+            if rate < best_rate * WORTHWHILE_GAIN:
+                best, best_rate = work, rate
+        if best >= largest:
+            return most
+        limit = (1 << best.bit_length()) - 1
+        if turn % 32 == 0 or self.samples_near(2 * best) < SAMPLES_TO_TRUST:
+            return min(2 * limit, most)
+        if turn % 32 == 16:
+            return limit // 2
+        return min(4 * limit, most) if turn % 128 == 8 else limit

@@ -1,0 +1,282 @@
+"""A loaded model, as the scheduler sees it.
+
+Checking inputs and planning their merge is done once for each set of shapes. After that, making
+a request is one look-up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._batching import BatchingVerdict, Findings, Merger, join_parts, slice_rows
+from .._errors import InvalidInputError
+from .._policy import Account, Route
+from .._signature import Signature
+from .._tensors import DeviceTensor, Value, shape_text
+from ..backends import Call, RunOptions
+from ._engines import Engines
+from ._hooks import logger
+from ._program import Program
+from ._request import PLAIN, Batch, Kind, Request, Terms
+
+if TYPE_CHECKING:
+    from ._scheduler import Scheduler
+
+KINDS_REMEMBERED = 4096
+SHARED_BYTES_REMEMBERED = 16 << 20
+# Converting more elements than this would hold the loop for milliseconds.
+SLOW_TO_CONVERT = 1 << 20
+# A call this long, or with this much data, leaves a peak in the engine's pools.
+HUGE_SECONDS = 0.25
+HUGE_BYTES = 32 << 20
+
+_describe = attrgetter("__class__", "shape", "dtype")
+
+
+class ModelProgram(Program):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        account: Account,
+        signature: Signature,
+        engines: Engines,
+        batching: Findings,
+        cost_follows_shapes: bool,
+    ) -> None:
+        super().__init__(signature.model, scheduler, account, engines.placement)
+        self.signature = signature
+        self.engines = engines
+        self.runs_inline = cost_follows_shapes and engines.first.runs_inline
+        self._all_outputs = tuple(signature.output_by_name)
+        self.row_axes = batching.row_axes
+        self._verdict = batching.verdict
+        self._merger = Merger(batching.plan) if batching.plan else None
+        self._kinds: dict[Hashable, Kind] = {}
+        self._shared_bytes = 0
+        if self._merger is not None:
+            self.placement.max_requests = self._merger.max_requests
+            self.placement.max_rows = self._merger.plan.declaration.max_size or 1 << 62
+
+    @property
+    def verdict(self) -> BatchingVerdict:
+        refutation = self._merger.refutation if self._merger else None
+        return BatchingVerdict(False, refutation) if refutation else self._verdict
+
+    # Making requests.
+
+    def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
+        try:
+            if len(inputs) == 1:
+                ((name, value),) = inputs.items()
+                values: tuple[Value, ...] = (value,)
+                kind = self._kinds[terms, name, _describe(value)]
+            else:
+                values = (*inputs.values(),)
+                kind = self._kinds[terms, *inputs, *map(_describe, values)]
+                if kind.shared_at:
+                    kind = self._kinds[kind, *[values[at].tobytes() for at in kind.shared_at]]
+        except (AttributeError, KeyError, TypeError):
+            return None
+        hooks = self.hooks
+        return Request(
+            kind, values, self.extras(values) if hooks.leased or hooks.observers else None
+        )
+
+    def request(self, inputs: Any, terms: Terms = PLAIN) -> Request:
+        request = self.known(inputs, terms)
+        if request is not None:
+            return request
+        cleaned = self.signature.clean(inputs)
+        values = tuple(cleaned.values())
+        descriptions = [_describe(v) if hasattr(v, "shape") else _work(v) for v in values]
+        key: Hashable = (terms, *cleaned, *descriptions)
+        if not all(type(value) is np.ndarray and value.dtype != object for value in values):
+            # Their shapes do not show that these are clean, so `known` must not find them.
+            key = key, *[value.backend for value in values if isinstance(value, DeviceTensor)]
+        kind = self._kind(key, cleaned, terms)
+        if kind.shared_at:
+            key = kind, *[values[at].tobytes() for at in kind.shared_at]
+            kind = self._kind(key, cleaned, terms)
+        return Request(kind, values, self.extras(values))
+
+    def _kind(self, key: Hashable, values: dict[str, Value], terms: Terms) -> Kind:
+        kind = self._kinds.get(key)
+        if kind is not None:
+            return kind
+        plan = self._merger.plan if self._merger else None
+        form = plan.form(values) if plan and not terms.keep_on_device else None
+        if plan is None or form is None:
+            devices = [v.backend for v in values.values() if isinstance(v, DeviceTensor)]
+            work = max(sum(map(_work, values.values())), 1)
+            kind = Kind(self, terms, tuple(values), work=work, prefers=next(iter(devices), None))
+        else:
+            # Hashed once here, as the policy looks families up for every batch.
+            family = _Family((self, terms.outputs, terms.options, form.family))
+            kind = Kind(
+                self,
+                terms,
+                form.names,
+                form,
+                family=family,
+                rows=form.rows,
+                work=form.work,
+                divisible=plan.proved and form.rows > 1 and not terms.is_part,
+            )
+            self._shared_bytes += sum(value.nbytes for value in form.shared.values())
+        if len(self._kinds) >= KINDS_REMEMBERED or self._shared_bytes > SHARED_BYTES_REMEMBERED:
+            self._kinds, self._shared_bytes = {}, 0
+        self._kinds[key] = kind
+        return kind
+
+    def is_slow_to_convert(self, inputs: Any) -> bool:
+        features = self.signature.input_by_name
+        return isinstance(inputs, Mapping) and any(
+            isinstance(value, np.ndarray)
+            and value.size * (64 if value.dtype.kind in "OSUT" else 1) > SLOW_TO_CONVERT
+            and name in features
+            and (value.dtype != features[name].dtype or value.dtype.hasobject)
+            for name, value in inputs.items()
+        )
+
+    def terms(
+        self,
+        inputs: Any,
+        outputs: Sequence[str] | None,
+        out: Mapping[str, Any] | None,
+        priority: float,
+        options: RunOptions | None,
+    ) -> Terms:
+        selected = self.signature.select(outputs)
+        if out is not None:
+            self.signature.check_out(out, selected, inputs)
+        if options is not None:
+            if not isinstance(options, RunOptions):
+                raise TypeError(f"options must be RunOptions, got {type(options).__name__}")
+            self.engines.check(options)
+        on_device = [name for name, array in (out or {}).items() if isinstance(array, DeviceTensor)]
+        return Terms(selected, priority, options, tuple(on_device), fills=bool(out))
+
+    def inputs_from(self, item: Any) -> Any:
+        return self.signature.pick(item, self.signature.inputs)
+
+    def check_unread(self, inputs: Any) -> None:
+        self.signature.check_unread(inputs)
+
+    def check_output(self, name: Any, terms: Terms) -> None:
+        self.signature.output(name)
+        if name not in (terms.outputs or self._all_outputs):
+            raise InvalidInputError(f"{self.name}: {name!r} is not among this run's `outputs`")
+
+    # Answering them.
+
+    def compute(self, batch: Batch) -> list[Any]:
+        kind, requests = batch.groups[0]
+        outputs = kind.terms.outputs or self._all_outputs
+        if len(batch.requests) == 1:
+            inputs = dict(zip(kind.names, requests[0].values, strict=True))
+            return [dict(zip(outputs, self.engines.run(inputs, outputs, batch), strict=True))]
+
+        merger = self._merger
+        assert merger is not None
+        groups: Any = [(kind.form, [r.values for r in alike]) for kind, alike in batch.groups]
+        typical = False
+        try:
+            answers, typical = merger.run(
+                groups, outputs, lambda inputs: self.engines.run(inputs, outputs, batch)
+            )
+        finally:
+            if not typical:
+                batch.seconds = None
+                self.placement.max_requests = merger.max_requests
+                if merger.refutation:
+                    logger.info("%s: batching is off: %s", self.name, merger.refutation)
+        return answers
+
+    def compute_inline(self, request: Request, call: Call) -> Any:
+        kind = request.kind
+        outputs = kind.terms.outputs or self._all_outputs
+        inputs = dict(zip(kind.names, request.values, strict=False))
+        return dict(zip(outputs, self.engines.first.run(inputs, outputs, call), strict=False))
+
+    def fill(self, request: Request, answer: Any) -> None:
+        assert request.extras is not None
+        out = request.extras.out or {}
+        for name, target in out.items():
+            value = answer[name]
+            if (target.shape, target.dtype) != (value.shape, value.dtype):
+                raise InvalidInputError(
+                    f"{self.name}: {name!r} came out as {value.dtype}{shape_text(value.shape)}, "
+                    f"but the array to fill is {target.dtype}{shape_text(target.shape)}"
+                )
+        for name, target in out.items():
+            value, answer[name] = answer[name], target
+            on_device = isinstance(value, DeviceTensor)
+            if isinstance(target, DeviceTensor):
+                target.write(
+                    value.numpy() if on_device and value.backend != target.backend else value
+                )
+            else:
+                target[...] = value.numpy() if on_device else value
+
+    def divide(self, request: Request, rows: int) -> list[Request]:
+        assert self._merger is not None
+        kind = request.kind
+        values = dict(zip(kind.names, request.values, strict=True))
+        terms = kind.terms._replace(fills=False, is_part=True)
+        return [
+            self.request(slice_rows(self._merger.plan, values, start, start + rows), terms)
+            for start in range(0, kind.rows, rows)
+        ]
+
+    def join(self, answers: list[Any]) -> Any:
+        assert self._merger is not None
+        return join_parts(self._merger.plan, answers)
+
+    # Upkeep.
+
+    def errand(self, batch: Batch, answers: list[Any]) -> Callable[[], None] | None:
+        if self.closed_because:
+            return None
+        if batch.decision.widen:
+            return partial(self._widen, batch.decision.way.route)
+        seconds = monotonic() - batch.started
+        if len(batch.requests) == 1 and seconds > HUGE_SECONDS / 25:
+            values = [*batch.requests[0].values, *(v for a in answers for v in a.values())]
+            size = sum([getattr(value, "nbytes", 0) for value in values])
+            if (seconds > HUGE_SECONDS or size > HUGE_BYTES) and not self.account.queued:
+                return partial(self.engines.trim, batch.route)
+        return None
+
+    def _widen(self, route: Route) -> None:
+        if self.engines.widen(route):
+            with self.scheduler.lock:
+                self.placement.add_wide(route)
+
+    def release(self) -> None:
+        self._kinds = {}
+        self.engines.close()
+
+
+class _Family:
+    __slots__ = ("_hash", "_key")
+
+    def __init__(self, key: Hashable) -> None:
+        self._key, self._hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Family) and self._key == other._key
+
+
+def _work(value: Value) -> int:
+    if isinstance(value, list):
+        return sum(map(_work, value))
+    return len(value) if isinstance(value, dict) else int(np.prod(getattr(value, "shape", ())))

@@ -1,0 +1,126 @@
+"""What the scheduler runs: one loaded model, or one Python function."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+from .._errors import ClosedError
+from .._policy import Account, Placement
+from ..backends import Call, RunOptions
+from ._request import PLAIN, Batch, Extras, Kind, Request, Terms
+from ._statistics import Tally
+
+if TYPE_CHECKING:
+    from ._scheduler import Scheduler
+
+
+class Program(abc.ABC):
+    """Turns callers' inputs into requests, and batches of requests into answers.
+
+    Its counts and flags change only under the scheduler's lock.
+
+    Attributes:
+        runs_inline: Whether a request that is known to be short may run on its caller's thread.
+        costly: Whether requests take long enough for their deadlines to be worth finding out.
+        waiting: Its requests that wait on fences.
+        busy: Workers, errands and inline calls that are using its engines.
+        holders: Open streams, which keep it after a swap.
+        successor: What it was swapped for.
+        closed_because: Set once it is being closed.
+        drained: Whether it is swapped or closed, and nothing uses it any more.
+    """
+
+    always_borrows = False
+    runs_inline = False
+
+    def __init__(
+        self, name: str, scheduler: Scheduler, account: Account, placement: Placement
+    ) -> None:
+        self.name = name
+        self.scheduler = scheduler
+        self.account = account
+        self.placement = placement
+        self.hooks = scheduler.hooks
+        self.costly = True
+        self.tally = Tally()
+        self.part_tally = Tally()
+        self.waiting: dict[Request, None] = {}
+        self.batches: set[Batch] = set()
+        self.busy = 0
+        self.holders = 0
+        self.successor: Program | None = None
+        self.closed_because: str | None = None
+        self.drained = False
+        self.release_lock = threading.Lock()
+        # For requests whose inputs have not been read yet.
+        self.unread = Kind(self, PLAIN)
+
+    def closed_error(self) -> ClosedError:
+        return ClosedError(f"{self.name}: {self.closed_because}")
+
+    def extras(self, values: Sequence[Any]) -> Extras:
+        hooks = self.hooks
+        context = copy_context() if hooks.observers else None
+        return Extras(leases=hooks.pool.leases_of(values), context=context)
+
+    def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
+        """A request, if inputs just like these have been checked before."""
+        return None
+
+    @abc.abstractmethod
+    def request(self, inputs: Any, terms: Terms = PLAIN) -> Request:
+        """Check and convert inputs."""
+
+    def is_slow_to_convert(self, inputs: Any) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def terms(
+        self,
+        inputs: Any,
+        outputs: Sequence[str] | None,
+        out: Mapping[str, Any] | None,
+        priority: float,
+        options: RunOptions | None,
+    ) -> Terms:
+        """Check everything about a request but its inputs."""
+
+    def inputs_from(self, item: Any) -> Any:
+        """The inputs for an item of a pipeline or a map."""
+        return item
+
+    def check_unread(self, inputs: Any) -> None:  # noqa: B027
+        """Check inputs whose values must not be read yet."""
+
+    def check_output(self, name: Any, terms: Terms) -> None:  # noqa: B027
+        """Check that a run on these terms will have this output."""
+
+    @abc.abstractmethod
+    def compute(self, batch: Batch) -> list[Any]:
+        """An answer for each request of the batch. Called on a worker."""
+
+    def compute_inline(self, request: Request, call: Call) -> Any:
+        raise NotImplementedError
+
+    def fill(self, request: Request, answer: Any) -> None:
+        """Copy an answer into the arrays that its caller gave."""
+        raise NotImplementedError
+
+    def divide(self, request: Request, rows: int) -> list[Request]:
+        """Cut a request into parts of this many rows."""
+        raise NotImplementedError
+
+    def join(self, answers: list[Any]) -> Any:
+        """The answer to a request, from those to its parts."""
+        raise NotImplementedError
+
+    def errand(self, batch: Batch, answers: list[Any]) -> Callable[[], None] | None:
+        """Slow upkeep that this batch has made worthwhile, to be done on a thread of its own."""
+        return None
+
+    def release(self) -> None:  # noqa: B027
+        """Free its engines. A second time does nothing."""

@@ -1,0 +1,154 @@
+"""One caller's request, from admission to its answer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from contextvars import Context
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+
+from .._batching import Form
+from .._errors import AsyncInferError
+from .._loop import Departure, Waiter
+from .._policy import Bucket, Decision
+from .._tensors import Value
+from ..backends import Call, RunOptions
+
+if TYPE_CHECKING:
+    from ._program import Program
+    from ._statistics import Tally
+
+# A request's `place` is one of these, None (queued), SHELVED, or the Batch that runs it.
+WAITING = object()  # on a fence
+SETTLED = object()
+
+
+class Terms(NamedTuple):
+    """Everything about a request but its inputs."""
+
+    outputs: tuple[str, ...] | None = None
+    priority: float = 0
+    options: RunOptions | None = None
+    keep_on_device: tuple[str, ...] = ()
+    fills: bool = False  # it has arrays to fill
+    is_part: bool = False  # it is a slice of a larger request
+
+
+PLAIN = Terms()
+
+
+class Kind(Bucket):
+    """A bucket, with what has been worked out once for all of its requests."""
+
+    def __init__(
+        self,
+        program: Program,
+        terms: Terms,
+        names: tuple[str, ...] = (),
+        form: Form | None = None,
+        **bucket: Any,
+    ) -> None:
+        super().__init__(program.account, program.placement, priority=terms.priority, **bucket)
+        self.program = program
+        self.terms = terms
+        self.names = names
+        self.form = form
+        # Where its shared inputs are among a request's values.
+        self.shared_at = tuple(map(names.index, form.shared)) if form else ()
+        self.tally: Tally = program.part_tally if terms.is_part else program.tally
+
+
+@attrs.define(eq=False)
+class Extras:
+    """What only some requests carry.
+
+    Attributes:
+        leases: Keep pooled buffers from being reused.
+        context: The caller's context variables.
+        label: How a trace refers to it.
+        follows: The labels of the runs that it waited for.
+    """
+
+    out: Mapping[str, Any] | None = None
+    leases: list[object] = attrs.field(factory=list)
+    context: Context | None = None
+    label: int | None = None
+    follows: tuple[int, ...] = ()
+
+
+class Request(Waiter):
+    __slots__ = ("answer", "arrived", "deadline", "error", "extras", "kind", "place", "values")
+
+    answer: Any
+    arrived: float
+
+    def __init__(self, kind: Kind, values: tuple[Value, ...], extras: Extras | None) -> None:
+        self.kind = kind
+        self.values = values
+        self.extras = extras
+        self.deadline = inf
+        self.place: Any = None
+        self.error: BaseException | None = None
+
+    def abandon(self) -> Departure:
+        return self.kind.program.scheduler.withdraw(self)
+
+
+class AbandonedError(Exception):
+    """The outcome of a request whose caller left. It is never raised."""
+
+
+ABANDONED = AbandonedError()
+
+
+def outcome(request: Request) -> str:
+    if request.error is None:
+        return "completed"
+    return "cancelled" if request.error is ABANDONED else "failed"
+
+
+class Batch:
+    """Requests that are being answered together.
+
+    Attributes:
+        staying: How many of their callers still wait.
+        borrowing: Whether the callers' own arrays are in use, so that none may leave yet.
+        leavers: Those who were cancelled while that was so.
+    """
+
+    def __init__(
+        self, groups: list[tuple[Any, list[Request]]], decision: Decision, started: float
+    ) -> None:
+        """Call it with the scheduler's lock held."""
+        self.groups: list[tuple[Kind, list[Request]]] = groups
+        self.decision = decision
+        kind, requests = self.groups[0]
+        self.fills = kind.terms.fills
+        if len(groups) > 1:
+            self.fills = any(kind.terms.fills for kind, _ in self.groups)
+            requests = [request for _, alike in groups for request in alike]
+        self.requests = requests
+        self.program = kind.program
+        self.staying = len(requests)
+        self.borrowing = self.staying == 1 or kind.program.always_borrows
+        self.leavers: set[Request] = set()
+        self.call = Call(decision.way.threads or 1, kind.terms.options, kind.terms.keep_on_device)
+        self.started = started
+        self.route = decision.way.route  # the one that answered, in the end
+        self.engine_calls = 0
+        self.seconds: float | None = None  # its cost, if that is typical of such a batch
+        for request in requests:
+            request.place = self
+
+
+def own_copy(error: Any) -> BaseException:
+    """Callers add tracebacks and notes to an error, so no two may share one."""
+    if not isinstance(error, AsyncInferError):
+        shared: BaseException = error
+        return shared
+    own = copy.copy(error)
+    own.__cause__ = error.__cause__
+    return own

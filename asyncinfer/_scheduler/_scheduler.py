@@ -1,0 +1,178 @@
+"""Takes callers' requests in and out of the policy's queues. `Server` is the workers' side.
+
+One lock guards the policy, every request's `place` and every count. Callers take it once, to
+join a queue. Workers take it twice for a batch: to pull it, and to settle it. Engines run, and
+callers are woken, outside it.
+
+A request is settled exactly once: by its batch, by `withdraw` or by `evict`, whichever changes its
+`place` first.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from math import inf
+from time import monotonic
+
+from .._errors import OverloadedError
+from .._loop import Departure, Port
+from .._policy import Policy
+from ._hooks import Hooks
+from ._lifetimes import Lifetimes
+from ._program import Program
+from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy
+from ._server import Server
+from ._workers import Workers
+
+
+class Scheduler:
+    def __init__(self, name: str, threads: int, hooks: Hooks, idle_seconds: float = inf) -> None:
+        self.lock = threading.Lock()
+        self.policy = Policy(threads)
+        self.hooks = hooks
+        self.server = Server(self)
+        self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
+        self.lifetimes = Lifetimes(self)
+
+    def admit(self, request: Request) -> None:
+        """Queue a request whose `port` is set. It is woken when it is settled."""
+        request.arrived = monotonic()
+        kind = request.kind
+        account = kind.account
+        with self.lock:
+            if account.queued >= account.room or kind.program.drained:
+                kind = self._redirect(request).kind
+            kind.tally.admitted += 1
+            if self.policy.add(kind, request):
+                self._summon_for(request)
+
+    def _redirect(self, request: Request) -> Request:
+        """Refuse a request, or move it on if it was made for a model that was just swapped out."""
+        program = request.kind.program
+        if program.closed_because:
+            raise program.closed_error()
+        if program.account.queued >= program.account.room:
+            program.tally.rejected += 1
+            raise OverloadedError(
+                f"{program.name}: {program.account.room:,} requests are queued, which is max_queued"
+            )
+        inputs = dict(zip(request.kind.names, request.values, strict=True))
+        successor = self.lifetimes.live(program)
+        request.kind = successor.request(inputs, request.kind.terms).kind
+        return request
+
+    def _summon_for(self, request: Request) -> None:
+        try:
+            if self.policy.wants_worker:
+                self.workers.summon()
+        except RuntimeError:  # the process may start no more threads
+            if not request.kind.account.work_in_flight:
+                self.policy.withdraw(request.kind, request, SETTLED)
+                request.kind.tally.failed += 1
+                raise
+
+    def reserve(self, request: Request) -> None:
+        """Accept a request that waits on fences. `release` queues it."""
+        request.arrived = monotonic()
+        with self.lock:
+            program = self.lifetimes.live(request.kind.program)
+            request.kind, request.place = program.unread, WAITING
+            program.waiting[request] = None
+            program.tally.admitted += 1
+            program.tally.waiting += 1
+
+    def release(self, ready: Sequence[tuple[Request, Request]]) -> None:
+        """Queue reserved requests together, each with the inputs of a freshly made one."""
+        refused = []
+        now = monotonic()
+        with self.lock:
+            for request, made in ready:
+                if request.place is not WAITING:
+                    continue
+                kind = made.kind
+                del kind.program.waiting[request]
+                kind.tally.waiting -= 1
+                request.kind, request.values, request.arrived = kind, made.values, now
+                request.place = None
+                try:
+                    if kind.account.queued >= kind.account.room:
+                        kind.tally.admitted -= 1
+                        self._redirect(request)
+                    if self.policy.add(kind, request):
+                        self._summon_for(request)
+                except (OverloadedError, RuntimeError) as error:
+                    request.place, request.error = SETTLED, error
+                    refused.append(request)
+                    self.lifetimes.check_drained(kind.program)
+        self.deliver(refused)
+
+    def withdraw(self, request: Request, error: BaseException = ABANDONED) -> Departure:
+        """End a request early. Only one that has not started can be given an error."""
+        stop = None
+        with self.lock:
+            place, kind = request.place, request.kind
+            if place is SETTLED:
+                return Departure.TOO_LATE
+            if isinstance(place, Batch):
+                if request not in place.leavers:
+                    place.staying -= 1
+                stop = None if place.staying else place.call.stop
+                if place.borrowing:
+                    place.leavers.add(request)
+                else:
+                    request.place = SETTLED
+                    kind.tally.running -= 1
+            elif place is WAITING:
+                request.place = SETTLED
+                del kind.program.waiting[request]
+                kind.tally.waiting -= 1
+            else:
+                self.policy.withdraw(kind, request, SETTLED)
+                request.values = ()
+            left = request.place is SETTLED
+            if left:
+                self._count_early_end(request, error)
+                self.lifetimes.check_drained(kind.program)
+        if stop is not None:
+            stop()
+        if not left:
+            return Departure.WHEN_WOKEN
+        if self.hooks.observers:
+            self.hooks.report([request], None, monotonic())
+        request.extras = None
+        return Departure.NOW
+
+    def _count_early_end(self, request: Request, error: BaseException) -> None:
+        request.error = error
+        if error is ABANDONED:
+            request.kind.tally.cancelled += 1
+        else:
+            request.kind.tally.failed += 1
+
+    def evict(self, program: Program, error: BaseException) -> list[Request]:
+        """With the lock held, fail what the program's graph has queued. `deliver` them after."""
+        evicted = self.policy.evict(program.account, SETTLED)
+        for request in evicted:
+            self._count_early_end(request, own_copy(error))
+        return evicted
+
+    def deliver(self, requests: Sequence[Request], batch: Batch | None = None) -> None:
+        """Wake the callers of settled requests, once for each loop."""
+        if self.hooks.observers:
+            self.hooks.report(requests, batch, monotonic())
+        if not requests:
+            return
+        port, mixed = requests[0].port, False
+        for request in requests:
+            request.extras = None
+            if request.port is not port:
+                mixed = True
+        if not mixed:
+            port.wake(requests)
+            return
+        by_port: dict[Port, list[Request]] = {}
+        for request in requests:
+            by_port.setdefault(request.port, []).append(request)
+        for port, alike in by_port.items():
+            port.wake(alike)

@@ -1,0 +1,225 @@
+"""What a worker does: pull a batch, answer it, settle it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from .._errors import AsyncInferError, BatchingError, RunError
+from .._policy import Decision
+from ._hooks import logger
+from ._parts import queue_parts
+from ._program import Program
+from ._request import ABANDONED, SETTLED, Batch, Request, own_copy
+
+if TYPE_CHECKING:
+    from ._scheduler import Scheduler
+
+COSTLY_SECONDS = 100e-6
+
+
+class Server:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def work(self) -> None:
+        while (batch := self._pull()) is not None:
+            self._serve(batch)
+            del batch  # a sleeping worker must not keep anyone's arrays
+
+    def _pull(self) -> Batch | None:
+        while True:
+            with self._scheduler.lock:
+                self._scheduler.workers.looking -= 1
+                try:
+                    while (batch := self._dispatch()) is None:
+                        if self._scheduler.lifetimes.closed or not self._scheduler.workers.sleep(
+                            self._scheduler.policy.shelf.due_at
+                        ):
+                            break
+                    return batch
+                except Exception as error:
+                    logger.exception("the scheduler failed; so do the requests in its queues")
+                    evicted = []
+                    for program in self._scheduler.lifetimes.programs:
+                        evicted += self._scheduler.evict(program, _translated(program, error))
+                    self._scheduler.workers.looking += 1
+            self._scheduler.deliver(evicted)
+
+    def _dispatch(self) -> Batch | None:
+        now = monotonic()
+        while (decision := self._scheduler.policy.next(now)) is not None:
+            requests = decision.groups[0][1]
+            program = requests[0].kind.program
+            # Until the batch is made, an error here leaves the requests where `evict` finds them.
+            parts = program.divide(requests[0], decision.part_rows) if decision.part_rows else []
+            batch = Batch(decision.groups, decision, now)
+            program.account.in_hand.clear()
+            for kind, requests in batch.groups:
+                kind.tally.running += len(requests)
+                arrivals = sum([request.arrived for request in requests])
+                kind.tally.queue_seconds += max(now * len(requests) - arrivals, 0.0)
+            program.batches.add(batch)
+            if parts:
+                queue_parts(self._scheduler, batch, parts)
+                continue
+            program.busy += 1
+            if self._scheduler.policy.wants_worker:
+                try:
+                    self._scheduler.workers.summon()
+                except RuntimeError:
+                    logger.warning("could not start another worker thread")
+            return batch
+        return None
+
+    def _serve(self, whole: Batch) -> None:
+        """Answer a batch. If it fails, try it in halves, so that only the guilty fail."""
+        program, decision = whole.program, whole.decision
+        batch: Batch | None = whole
+        halves: list[list[Request]] = []
+        while True:
+            answers: list[Any] = []
+            error = None
+            if batch is not None:
+                try:
+                    answers = self._compute(batch)
+                except BaseException as caught:
+                    error = _translated(program, caught)
+                final = isinstance(error, BatchingError) or batch.call.stopped
+                if error is not None and len(batch.requests) > 1 and not final:
+                    middle = len(batch.requests) // 2
+                    halves += batch.requests[middle:], batch.requests[:middle]
+                    self.settle(batch, None, None)
+                    batch = None
+            if not halves:
+                break
+            if batch is not None:
+                self.settle(batch, answers, error)
+            batch = self._regroup(halves.pop(), decision)
+        self.settle(batch, answers, error, ends=whole)
+
+    def _compute(self, batch: Batch) -> list[Any]:
+        answers = batch.program.compute(batch)
+        self.fill(batch, answers)
+        return answers
+
+    def fill(self, batch: Batch, answers: list[Any]) -> None:
+        if not batch.fills:
+            return
+        with self._scheduler.lock:
+            batch.borrowing = True
+            staying = [r.place is batch and r not in batch.leavers for r in batch.requests]
+        for request, answer, stays in zip(batch.requests, answers, staying, strict=True):
+            if stays and request.kind.terms.fills:
+                try:
+                    batch.program.fill(request, answer)
+                except Exception as error:
+                    request.error = _translated(batch.program, error)
+
+    def _regroup(self, requests: Iterable[Request], decision: Decision) -> Batch | None:
+        with self._scheduler.lock:
+            groups: dict[Any, list[Request]] = {}
+            for request in requests:
+                if request.place is not SETTLED:
+                    groups.setdefault(request.kind, []).append(request)
+            if not groups:
+                return None
+            batch = Batch(list(groups.items()), decision, monotonic())
+            batch.program.batches.add(batch)
+            if batch.program.closed_because:
+                batch.call.stopped = True
+            return batch
+
+    def settle(
+        self,
+        batch: Batch | None,
+        answers: list[Any] | None,
+        error: BaseException | None,
+        ends: Batch | None = None,
+    ) -> None:
+        """End a batch. With neither answers nor an error, those who stay are to be tried again.
+
+        `ends` is the batch that this worker pulled, if it is now done with it.
+        """
+        now = monotonic()
+        ended: list[Request] = []
+        with self._scheduler.lock:
+            if batch is not None:
+                ended = _end_requests(batch, answers, error)
+                batch.program.batches.remove(batch)
+                batch.program.tally.engine_calls += batch.engine_calls
+                batch.route.calls += batch.engine_calls
+            if ends is not None:
+                # This worker looks for work next, so a run that this one unblocks needs no other.
+                self._scheduler.workers.looking += 1
+                self._finish(ends, answers or [], now)
+            elif batch is not None:
+                self._scheduler.lifetimes.check_drained(batch.program)
+        try:
+            self._scheduler.deliver(ended, batch)
+        except Exception:
+            logger.exception("could not wake the callers of a batch")
+
+    def _finish(self, batch: Batch, answers: list[Any], now: float) -> None:
+        program = batch.program
+        program.tally.run_seconds += now - batch.started
+        try:
+            self._scheduler.policy.finished(batch.decision, batch.seconds, now)
+            if batch.seconds is not None:
+                program.costly = batch.seconds > COSTLY_SECONDS * len(batch.requests)
+            if (errand := program.errand(batch, answers)) is not None:
+                self._scheduler.lifetimes.start_errand(program, errand)
+        except Exception:
+            logger.exception("could not learn from a batch")
+        program.busy -= 1
+        self._scheduler.lifetimes.check_drained(program)
+
+
+def _end_requests(
+    batch: Batch, answers: list[Any] | None, error: BaseException | None
+) -> list[Request]:
+    requests = batch.requests
+    batch.borrowing = False
+    if answers and batch.staying == len(requests) and not batch.fills:
+        for request, answer in zip(requests, answers, strict=True):
+            request.answer = answer
+            request.place = SETTLED
+        for kind, alike in batch.groups:
+            kind.tally.running -= len(alike)
+            kind.tally.completed += len(alike)
+        return requests
+
+    if error is not None and batch.program.closed_because:
+        error = batch.program.closed_error()
+    ended = []
+    for index, request in enumerate(requests):
+        tally = request.kind.tally
+        if request.place is not batch:
+            continue
+        if request in batch.leavers:
+            request.error = ABANDONED
+            tally.cancelled += 1
+        elif error is not None or request.error is not None:
+            request.error = request.error or (error if index == 0 else own_copy(error))
+            tally.failed += 1
+        elif answers is not None:
+            request.answer = answers[index]
+            tally.completed += 1
+        else:
+            continue
+        request.place = SETTLED
+        tally.running -= 1
+        ended.append(request)
+    return ended
+
+
+def _translated(program: Program, error: BaseException) -> BaseException:
+    """A function's own errors reach its caller as they are; any other that is not ours is a bug."""
+    if isinstance(error, AsyncInferError) or (
+        program.always_borrows and isinstance(error, Exception)
+    ):
+        return error
+    translated = RunError(f"{program.name}: {type(error).__name__}: {error}")
+    translated.__cause__ = error
+    return translated
