@@ -9,6 +9,7 @@ from asyncinfer._errors import BackendUnavailableError
 from asyncinfer.backends import RayBackend
 from tests.remote import local_ray
 from tests.remote.helpers import NEGATE, actors, loaded, run, wait_until
+from tests.remote.runtime_cases import RuntimeCases
 from tests.remote.transport_cases import TransportCases
 
 
@@ -27,6 +28,14 @@ class TestTransport(TransportCases):
         with contextlib.closing(RayBackend()) as backend:
             yield backend
         wait_until(lambda: not actors())
+
+
+class TestRuntime(RuntimeCases):
+    workers = staticmethod(actors)
+
+    @pytest.fixture
+    def backend(self, ray):
+        return RayBackend(actors=2, num_cpus=0.5)
 
 
 def test_actors_are_placed_by_resources(ray):

@@ -11,12 +11,16 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+import trio
 
+import asyncinfer
 from asyncinfer._errors import BackendUnavailableError, RunError
 from asyncinfer._model._source import open_source
 from asyncinfer.backends import Call, LoadOptions, ProcessBackend, get_backend
 from tests.remote.helpers import (
     COUNT,
+    DIVIDE,
+    FATAL,
     FOREVER,
     NEGATE,
     children,
@@ -26,7 +30,8 @@ from tests.remote.helpers import (
     wait_until,
     wait_until_computing,
 )
-from tests.remote.transport_cases import TransportCases
+from tests.remote.runtime_cases import RuntimeCases
+from tests.remote.transport_cases import TransportCases, needs_fatal_division
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="child processes need POSIX")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -48,6 +53,33 @@ class TestTransport(TransportCases):
 def backend():
     with contextlib.closing(ProcessBackend("onnxruntime")) as backend:
         yield backend
+    assert not children()
+
+
+class TestRuntime(RuntimeCases):
+    workers = staticmethod(children)
+
+
+@needs_fatal_division
+async def test_a_crash_in_a_batch_fails_only_the_guilty_request():
+    async with asyncinfer.open_runtime(backends=["onnxruntime:process"], threads=1) as runtime:
+        graph = await runtime.load(DIVIDE)
+
+        async def together(requests):
+            ready = asyncinfer.Event()
+            async with trio.open_nursery() as nursery:
+                runs = [graph.submit(nursery, x, after=[ready], propagate=False) for x in requests]
+                ready.signal()
+            return runs
+
+        innocent = [{"a": np.array([3 * n]), "b": np.array([3])} for n in range(3)]
+        for _ in range(50):
+            await together(innocent)
+        assert graph.statistics().engine_calls < 150
+        *runs, guilty = await together([*innocent, FATAL])
+        assert [(await each.result())["y"].item() for each in runs] == [0, 1, 2]
+        with pytest.raises(RunError, match="signal 8"):
+            await guilty.result()
     assert not children()
 
 
