@@ -162,12 +162,13 @@ def passes_the_values_that_it_claims(backend: Backend) -> None:
 @_check
 def is_right_or_refuses(backend: Backend) -> None:
     large, empty = np.array([2**40 + 1, 3]), np.zeros((0, 2), np.float32)
+    text = np.array("a", object)
     cases = [
         ("g (int64[n] x) => (int64[n] y) { y = Add(x, x) }", large, large * 2),
         ("g (int64[n] x) => (int64[n] y) { y = Mul(x, x) }", np.array([10**5]), np.array([10**10])),
         ("g (double[n] x) => (double[n] y) { y = Add(x, x) }", np.array([0.1]), np.array([0.2])),
         ("g (float[n, 2] x) => (float[n, 2] y) { y = Relu(x) }", empty, empty),
-        ("g (string x) => (string y) { y = Identity(x) }", *[np.array("a", object)] * 2),
+        ("g (string x) => (string y) { y = Identity(x) }", text, text),
     ]
     for graph, x, expected in cases:
         with (

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import trio
 
+import asyncinfer
 from asyncinfer._errors import BackendUnavailableError, RunError
 from asyncinfer._model._source import open_source
 from asyncinfer.backends import Call
@@ -94,3 +95,21 @@ def test_a_faulty_function_is_a_run_error(fn, message):
     fake = FakeBackend(fn)
     with pytest.raises(RunError, match=message):
         run(load(fake, fake.model), x=f32(1))
+
+
+async def test_an_app_is_tested_with_no_model_file(fake):
+    async with asyncinfer.open_runtime(backends=[fake]) as runtime:
+        graph = await runtime.load(fake.model)
+        assert not graph.batching.enabled
+        for x in (f32([1, 2]), np.array(3)):
+            assert np.array_equal((await graph.run({"x": x}))["y"], x * 2)
+
+
+async def test_it_batches_once_axes_are_declared(fake):
+    batching = asyncinfer.Batching(axes={"x": 0, "y": 0})
+    async with asyncinfer.open_runtime(backends=[fake]) as runtime:
+        graph = await runtime.load(fake.model, batching=batching)
+        async with trio.open_nursery() as nursery:
+            runs = [graph.submit(nursery, {"x": f32([row])}) for row in range(200)]
+        assert [(await each.result())["y"].item() for each in runs] == list(range(0, 400, 2))
+    assert max(len(call["x"]) for call in fake.calls) > 1

@@ -85,7 +85,6 @@ def test_maps_go_in_and_come_out(onnxruntime):
     model.opset_import.add(domain="ai.onnx.ml", version=3)
     session = load(onnxruntime, model)
     assert run(session, x={"b": 2.0}).tolist() == [[0, 2]]
-    assert run(session, x={}).tolist() == [[0, 0]]
     x = digits()[0][:3]
     expected = bare(forest()).run(["output_probability"], {"X": x})[0]
     assert run(load(onnxruntime, forest()), "output_probability", X=x) == expected

@@ -105,7 +105,7 @@ def test_an_input_that_it_would_get_wrong_is_an_error(openvino, graph, good, bad
     [
         ("g (int64[n] x) => (int64[n] y) { y = Add(x, x) }", "32 bits"),
         ("g (float[n] x) => (int64[n] y) { y = Cast <to = 7> (x) }", "integer arithmetic"),
-        ("g (float16[n] x) => (float16[n] y) { y = Relu(x) }", "float16"),
+        ("g (float x) => (float y) <float m = {-inf}> { y = Max(x, m) }", "infinite"),
         ("g (float x, float w) => (float y) <float w = {1}> { y = Add(x, w) }", "override"),
     ],
 )
@@ -119,6 +119,7 @@ def test_known_differences_are_named(openvino, graph, reason):
         "g (int64[n] x) => (int64[n] y) { y = Div(x, x) }",
         "g (int64 x) => (bool y) <int64 c = {4294967296}> { y = Equal(x, c) }",
         "g (float x) => (float y) { d = Cast <to = 11> (x) e = Exp(d) y = Cast <to = 1> (e) }",
+        "g (float x) => (float y) { h = Cast <to = 10> (x) y = Cast <to = 1> (h) }",
         "g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }",
         "g (float[n] x, int64[2] p) => (float[m] y) { y = Pad(x, p) }",
         """g (float[n] x, bool c) => (float y) { y = If(c) <

@@ -75,9 +75,8 @@ class OnnxRuntimeSession(Session):
     def _compute(
         self, inputs: dict[str, Value], outputs: Sequence[str], settings: Any, call: Call
     ) -> list[Value]:
-        results: list[Value]
         if call.threads > 1 and self._wide is not None:
-            results = self._wide.run(outputs, inputs, settings)
+            results: list[Value] = self._wide.run(outputs, inputs, settings)
         elif self._is_timed:
             start = thread_time()
             results = self._narrow.run(outputs, inputs, settings)

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from ..._errors import AsyncInferError, InvalidModelError, RunError, UnsupportedError
+from ..._model._proto import pb
 from .._contract import Call
 from .._native import denormals_as_zero
 from .._options import LoadOptions, RunOptions, Severity
@@ -32,6 +33,7 @@ _LEVELS = {
 _VALID_BUT_UNSUPPORTED = re.compile(
     "Unsupported model IR version|official support for domain|is not a registered function/op"
     "|Failed to find kernel|NOT_IMPLEMENTED|fallback to CPU EP|contains compiled nodes"
+    "|not currently registered or supported"
 )
 
 
@@ -96,6 +98,8 @@ class Opener:
                 f"{self.name}: {missing[0]} did not start, and ONNX Runtime would have run the "
                 "model without it. LoadOptions(log_severity='warning') shows why"
             )
+        # The arena never gives back its first region, so that must not be a huge call's.
+        session.create_ortvalue_from_shape_and_type([1], pb.TensorProto.FLOAT, "cpu")
         return session
 
     def _load_error(self, error: Exception, call: Call) -> AsyncInferError:
@@ -117,6 +121,7 @@ class Opener:
         settings.log_severity_level = _SEVERITIES.index(options.log_severity or "fatal")
         settings.logid = options.log_id or ""
         if options.optimized_model_path is not None:
+            open(options.optimized_model_path, "ab").close()  # the engine's error names no file
             settings.optimized_model_filepath = os.fspath(options.optimized_model_path)
         for key, value in self._config().items():
             settings.add_session_config_entry(key, str(value))

@@ -10,7 +10,6 @@ import openvino as ov
 
 from ..._errors import AsyncInferError, UnsupportedError
 from ..._model._source import ModelSource
-from ..._model._walk import float16_uses
 from .._contract import Backend, BackendInfo, Call, Session
 from .._files import Snapshot, private_copy
 from .._options import LoadOptions
@@ -30,7 +29,7 @@ class OpenVinoBackend(Backend):
             vendor="Intel",
             version=ov.__version__.partition("-")[0],
             device=core().get_property("CPU", "FULL_DEVICE_NAME").strip(),
-            capabilities=frozenset({"cancel_run", "float16"}),
+            capabilities=frozenset({"cancel_run"}),
             attributes={"optimizations": ", ".join(features)},
             backend=self,
         )
@@ -46,8 +45,6 @@ class OpenVinoBackend(Backend):
             return str(error)
         if source.overridable_inputs:
             return f"it cannot override {source.overridable_inputs[0].name!r}"
-        if uses := float16_uses(source.skeleton):
-            return f"it computes float16, such as {uses[0]}, in float32"
         return guards.differs
 
 

@@ -212,7 +212,8 @@ def _keeps_values(node: Any) -> bool:
 
 
 def _is_from_boolean(node: Any) -> bool:
-    return node.get_type_name() == "Convert" and node.get_input_element_type(0) == ov.Type.boolean
+    is_conversion = node.get_type_name() == "Convert"
+    return bool(is_conversion and node.get_input_element_type(0) == ov.Type.boolean)
 
 
 def _constant(port: Any) -> Any:

@@ -9,7 +9,7 @@ from ..._tensors import ELEMENT_NAMES, FeatureKind
 
 _ELEMENTS = frozenset(
     ELEMENT_NAMES.index(name)
-    for name in "float32 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
+    for name in "float32 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
 )
 
 # Those that give no wrong answer in ONNX's node tests. Left out besides are those that quantise,
@@ -34,6 +34,7 @@ OPERATORS = frozenset(
 _ONLY_DEFAULT = {
     ("AveragePool", "ceil_mode"): 0,
     ("LSTM", "input_forget"): 0,
+    ("MaxPool", "ceil_mode"): 0,
     ("Resize", "antialias"): 0,
     ("Resize", "exclude_outside"): 0,
     ("Resize", "keep_aspect_ratio_policy"): b"stretch",
