@@ -40,8 +40,9 @@ def sentence_model():
 
 
 async def main(model):
-    tokenizer = Tokenizer.from_file(str(minilm("tokenizer.json")))
-    tokenizer.no_padding()
+    settings = Tokenizer.from_file(str(minilm("tokenizer.json")))
+    settings.padding = None
+    tokenizer = settings.compile()
     embeddings = {}
 
     async def embed(sentence):

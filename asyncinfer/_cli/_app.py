@@ -18,11 +18,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(help="An ONNX file.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[INPUT]...",
         help="A .npy, .npz or .json file; NAME=FILE; NAME=JSON; or - for JSON on standard input.",
     ),
 ]
@@ -60,7 +59,7 @@ def backends(as_json: AsJson = False) -> None:
 
 @app.command()
 def inspect(model: ModelPath, backend: Backends = None, as_json: AsJson = False) -> None:
-    """Describe a model: its features, whether it batches, and what runs it."""
+    """Show a model's features, batching and backends."""
     from ._inspect import show_model
 
     show_model(model, backend or [], as_json)
@@ -143,8 +142,9 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure throughput and latency, beside trio.to_thread over bare ONNX Runtime.
+    """Measure throughput and latency by concurrency.
 
+    The baseline is trio.to_thread over bare ONNX Runtime.
     Inputs that are not given are made up from their shapes.
     """
     from ._bench import bench_model

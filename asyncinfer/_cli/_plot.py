@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, StrMethodFormatter
 
 if TYPE_CHECKING:
     from ._bench import Measurement
@@ -25,10 +25,11 @@ def draw(path: Path, title: str, results: Sequence[Measurement]) -> None:
         latencies.plot(callers, [m.p99_ms for m in own], "x--", color=color, label=f"{runner} p99")
     rates.set(title="Throughput", ylabel="requests per second", ylim=(0, None))
     latencies.set(title="Latency", ylabel="milliseconds", yscale="log")
+    latencies.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axes in rates, latencies:
         axes.set(xlabel="concurrent callers", xscale="log")
         axes.set_xticks(sorted({m.concurrency for m in results}))
-        axes.xaxis.set_minor_locator(NullLocator())
+        axes.minorticks_off()
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.grid(alpha=0.3)

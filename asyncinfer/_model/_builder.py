@@ -100,6 +100,7 @@ class ModelBuilder:
         self._parent: ModelBuilder | None = None
         self._graph = pb.GraphProto(name=name)
         self._results: set[str] = set()
+        self._node_names: set[str] = set()
         # The public name of each input and output, by its private one.
         self._public: dict[str, str] = {}
 
@@ -184,7 +185,7 @@ class ModelBuilder:
             keys.pop()
         if schema:
             _operators.check_call(schema, keys, attributes)
-        if name and any(node.name == name for node in self._graph.node):
+        if name and name in self._node_names:
             raise InvalidModelError(f"there is already a node named {name!r}")
 
         node = pb.NodeProto(op_type=operator, domain=domain or None, name=name, input=keys)
@@ -201,6 +202,7 @@ class ModelBuilder:
 
         self._graph.node.append(node)
         self._results.update(node.output)
+        self._node_names.add(node.name)
         shared.imported.add(domain)
         results = [node.output[at] for at in positions]
         symbols = tuple(self._symbol(key, types.get(key), name or operator) for key in results)

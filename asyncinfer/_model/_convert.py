@@ -7,6 +7,7 @@ It also passes a few operators whose meaning changed; those are rewritten here.
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Mapping
 
@@ -25,6 +26,11 @@ from ._names import Names, defined
 from ._proto import pb
 from ._schema import find_schema, newest_opset
 from ._stored import Stored
+
+# ONNX took this one over from ONNX Runtime as it was.
+_ADOPTED = "LayerNormalization"
+# Operators whose new form can look like the old one, and mean something else.
+_CHANGED_IN_PLACE = ("GridSample", "GroupNormalization", "Resize", "RoiAlign", "Split", "Upsample")
 
 
 class _RefusedError(Exception):
@@ -104,6 +110,8 @@ class _Converter:
     ) -> list[pb.NodeProto]:
         before = find_schema(node.op_type, old, node.domain)
         after = find_schema(node.op_type, new, node.domain)
+        if before is None and not node.domain and (after is None or after.name == _ADOPTED):
+            return [node]  # ONNX Runtime's optimiser writes its own operators in this domain.
         if before is None or after is None or new > (newest_opset(node.domain) or 0):
             raise _RefusedError("ONNX does not define it in both")
         if before.since_version == after.since_version:
@@ -124,6 +132,8 @@ class _Converter:
             nodes = [node]  # Operators of ai.onnx.ml only gain attributes, or fail the check.
         else:
             nodes = self._by_onnx(node, old, new, types)
+            if nodes[0] is node:
+                return nodes
         trial = node_model(node, {node.domain: new}, types)
         del trial.graph.node[:]
         trial.graph.node.extend(nodes)
@@ -140,7 +150,11 @@ class _Converter:
         lone = make_node(node.op_type, inputs, outputs)
         lone.attribute.extend(node.attribute)
         model = node_model(lone, {"": old}, {plain[n]: types[n] for n in real if n in types})
-        graph = onnx.version_converter.convert_version(model, new).graph
+        # The converter makes no use of sizes' names, and they would tell like nodes apart.
+        for value in model.graph.input:
+            for axis in _walk.innermost(value.type).shape.dim:
+                axis.ClearField("dim_param")
+        graph = pb.GraphProto.FromString(_converted(model.SerializeToString(), new))
         back = {stand_in: name for name, stand_in in plain.items()}
         nodes = [make_node("Constant", [], [t.name], value=t) for t in graph.initializer]
         nodes += graph.node
@@ -207,8 +221,11 @@ class _Converter:
         return [*nodes, resize]
 
 
-# Operators whose new form can look like the old one, and mean something else.
-_CHANGED_IN_PLACE = ("GridSample", "GroupNormalization", "Resize", "RoiAlign", "Split", "Upsample")
+@functools.lru_cache(maxsize=1024)
+def _converted(model: bytes, opset: int) -> bytes:
+    """A call costs milliseconds, and a model repeats the same few nodes hundreds of times."""
+    graph = onnx.version_converter.convert_version(pb.ModelProto.FromString(model), opset).graph
+    return bytes(graph.SerializeToString())
 
 
 def _retype_floats(nodes: list[pb.NodeProto], element_type: int) -> None:

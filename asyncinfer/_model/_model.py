@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
+from typing import TypeVar
 
 from .._tensors import Feature
 from . import _read, _walk, _write
@@ -19,18 +19,22 @@ from ._walk import Float16Use
 __all__ = ["Float16Use", "Model"]
 
 
-class Metadata(Mapping[str, str]):
-    """A read-only mapping whose keys ignore letter case, unless only their case differs."""
+_V = TypeVar("_V")
 
-    def __init__(self, entries: Mapping[str, str]) -> None:
-        self._entries = dict(entries)
-        self._folded = {key.casefold(): value for key, value in entries.items()}
 
-    def __getitem__(self, key: str) -> str:
+class _Lenient(Mapping[str, _V]):
+    """A read-only mapping that also finds a key by any spelling that `fold` makes the same."""
+
+    def __init__(self, entries: dict[str, _V], fold: Callable[[str], str]) -> None:
+        self._entries = entries
+        self._fold = fold
+        self._folded = {fold(key): value for key, value in entries.items()}
+
+    def __getitem__(self, key: str) -> _V:
         if key in self._entries:
             return self._entries[key]
-        if isinstance(key, str) and key.casefold() in self._folded:
-            return self._folded[key.casefold()]
+        if isinstance(key, str) and self._fold(key) in self._folded:
+            return self._folded[self._fold(key)]
         raise KeyError(key)
 
     def __iter__(self) -> Iterator[str]:
@@ -114,12 +118,12 @@ class Model:
     def metadata(self) -> Mapping[str, str]:
         """Its metadata. Keys ignore letter case."""
         entries = self._stored.skeleton.metadata_props
-        return Metadata({text(entry.key): text(entry.value) for entry in entries})
+        return _Lenient({text(entry.key): text(entry.value) for entry in entries}, str.casefold)
 
     @property
     def opsets(self) -> Mapping[str, int]:
         """The opset version of each domain. The default one is `""`, also found as `"ai.onnx"`."""
-        return MappingProxyType(_Opsets(_walk.opsets(self._stored.skeleton)))
+        return _Lenient(_walk.opsets(self._stored.skeleton), _walk.standard_domain)
 
     @property
     def inputs(self) -> tuple[Feature, ...]:
@@ -226,23 +230,6 @@ class Model:
             return ", ".join(f"{feature.name}: {feature.type_text}" for feature in features)
 
         return f"<Model {self.name!r}: ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
-
-
-class _Opsets(Mapping[str, int]):
-    def __init__(self, versions: dict[str, int]) -> None:
-        self._versions = versions
-
-    def __getitem__(self, domain: str) -> int:
-        return self._versions[_walk.standard_domain(domain)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._versions)
-
-    def __len__(self) -> int:
-        return len(self._versions)
-
-    def __repr__(self) -> str:
-        return repr(self._versions)
 
 
 def not_a_model(value: object) -> TypeError:

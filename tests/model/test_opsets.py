@@ -46,6 +46,9 @@ CASES = [
     (7, "y = AveragePool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(x)"),
     (10, "y = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)"),
     (8, "y = Max(x, x)"),
+    (9, "y = MeanVarianceNormalization(x)"),
+    *((11, f"s = Constant<value = float[6] {{1, 2, 3, 4, 5, 6}}>() y = {op}(x, s)")
+      for op in ("LayerNormalization", "SimplifiedLayerNormalization")),
     (9, "y = Flatten<axis = 2>(x)"),
     (9, "i = ArgMax<axis = 1>(x) u = ReduceMin<axes = [1]>(x) y = Scatter<axis = 1>(x, i, u)"),
     (9, "d = Cast<to = 11>(x) p = Pad<pads = [0, 0, 0, 1, 0, 0, 0, 1], value = 2.0>(d)"
@@ -86,7 +89,7 @@ def test_a_node_means_the_same_in_every_later_opset(old, body):
         (11, f"{SCALES} y = Resize<coordinate_transformation_mode = "
              '"tf_half_pixel_for_nn">(x, s, s)', "tf_half_pixel_for_nn"),
         (7, f"{FOUR} y = BatchNormalization<spatial = 0>(x, c, c, c, c)", "spatial"),
-        (11, "y = Unheard(x)", "does not define"),
+        (9, "y = ThresholdedRelu(x)", "does not define"),
     ],
 )  # fmt: skip
 def test_a_node_with_no_equivalent_is_refused_by_name(old, body, why):
@@ -132,6 +135,16 @@ def test_versions_of_a_custom_domain_must_agree_where_both_use_it():
     assert custom(1).join(custom(2, "y = Neg(x)")).opsets["com.example"] == 1
     with pytest.raises(UnsupportedError, match=r"opset 1 to 2 of 'com.example'"):
         custom(1).join(custom(2))
+
+
+def test_broadcasting_from_before_opset_7():
+    first = model(
+        """g (float[2, 4, 5, 6] x) => (float[] y) <float[4] c = {1, 2, 3, 4}> {
+        s = Add(x, x) y = Mul<broadcast = 1, axis = 1>(s, c) }""",
+        6,
+    )
+    scales = np.float32([1, 2, 3, 4]).reshape(4, 1, 1)
+    close(run(joined_at(first, 21), x=IMAGE)["b"], 2 * IMAGE * scales)
 
 
 def test_a_forest_is_not_moved_to_the_opset_that_withdrew_it():
