@@ -139,11 +139,11 @@ def test_versions_of_a_custom_domain_must_agree_where_both_use_it():
 
 def test_broadcasting_from_before_opset_7():
     first = model(
-        """g (float[2, 4, 5, 6] x) => (float[] y) <float[4] c = {1, 2, 3, 4}> {
-        s = Add(x, x) y = Mul<broadcast = 1, axis = 1>(s, c) }""",
+        """g (float[2, 4, 5, 6] x) => (float[] y) <float[6] c = {1, 2, 3, 4, 5, 6}> {
+        s = Add(x, x) y = Mul<broadcast = 1>(s, c) }""",
         6,
     )
-    scales = np.float32([1, 2, 3, 4]).reshape(4, 1, 1)
+    scales = np.float32([1, 2, 3, 4, 5, 6])
     close(run(joined_at(first, 21), x=IMAGE)["b"], 2 * IMAGE * scales)
 
 
