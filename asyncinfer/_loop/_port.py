@@ -51,6 +51,9 @@ class Waiter:
         if self.interruption is not None:
             raise self.interruption.error()
 
+    def done(self) -> bool:
+        return self.interruption is not None
+
     def cancel(self, msg: object = None) -> bool:
         interrupted: bool = self.port.interrupt(self, msg)
         return interrupted

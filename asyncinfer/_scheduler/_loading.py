@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from .._batching import Batching, cost_follows_shapes, plan_batching
-from .._errors import AsyncInferError, InvalidModelError
+from .._errors import AsyncInferError, BackendUnavailableError, InvalidModelError
 from .._model._source import ModelLike, ModelSource, open_source
 from .._policy import Account, Route
 from .._signature import Signature
@@ -71,7 +71,10 @@ def _open_sessions(
     errors: list[AsyncInferError] = []
     backends = recipe.backends()
     for backend in backends:
-        check_options(backend, recipe.options)
+        # One that is unavailable says so again when it is asked to load, and is passed over.
+        with contextlib.suppress(BackendUnavailableError):
+            backend.connect(call)
+            check_options(backend, recipe.options)
     lone_reason = None
     for backend in backends:
         name = backend.info.name

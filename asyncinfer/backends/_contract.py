@@ -195,6 +195,9 @@ class Backend(abc.ABC):
     def info(self) -> BackendInfo:
         """What it is. Set its `backend` to `self`, so that `supports` works."""
 
+    def connect(self, call: Call) -> None:  # noqa: B027
+        """Wait, until `call` is stopped, for whatever `info` and the option names need."""
+
     @abc.abstractmethod
     def load(self, source: ModelSource, options: LoadOptions, call: Call) -> Session:
         """Load a model. The source's files may be gone once this returns.
