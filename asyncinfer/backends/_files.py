@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import shutil
@@ -31,8 +32,14 @@ def scratch_folder() -> Iterator[Path]:
                 start_new_session=True,
             )
             stack.callback(janitor.communicate, b"\n")
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(_remove, folder)
         yield Path(folder)
+
+
+def _remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):  # Windows keeps a file's name for as long as it is in use
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _copy(source: IO[bytes], target: IO[bytes], call: Call) -> None:
@@ -60,7 +67,7 @@ class Snapshot:
 
     def take_into(self, folder: Path, suffix: bytes, call: Call) -> str:
         """Copy the model, with `suffix` appended, and its weights to `folder`; return its path."""
-        for name in dict.fromkeys([self._model_name, *self._external]):
+        for name in dict.fromkeys(map(os.path.normpath, [self._model_name, *self._external])):
             self._take(name, _create(folder / name), call)
         self._files[self._model_name].write(suffix)
         self._files[self._model_name].flush()
@@ -99,4 +106,4 @@ def private_copy(snapshot: Snapshot, suffix: bytes, call: Call) -> Iterator[str]
 
 def _create(path: Path) -> IO[bytes]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("w+b")
+    return path.open("x+b")

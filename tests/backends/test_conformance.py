@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 
-from asyncinfer.backends import Backend, BackendInfo, Session
+from asyncinfer._values import close_enough
+from asyncinfer.backends import Backend, BackendInfo, Call, Session
 from asyncinfer.testing import check_backend, check_names
+from tests.backends.helpers import f32, load
+from tests.models import parse
 
 
 @pytest.mark.parametrize("check", check_names())
@@ -51,3 +54,15 @@ def reuse_buffers(session, results):
 def test_a_flaw_is_caught_and_named(onnxruntime, flaw, check):
     with pytest.raises(AssertionError, match=f"flawed breaks the contract:\n  {check}: Assertion"):
         check_backend(Flawed(onnxruntime, flaw), only=["describes_itself", check])
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "reference"])
+def test_an_optional_made_in_the_graph_is_its_value(request, name):
+    model = parse(
+        """g (float[n] x) => (optional(float[n]) y, float[n] z) {
+            y = Optional(x)
+            z = OptionalGetElement(y)
+        }"""
+    )
+    results = load(request.getfixturevalue(name), model).run({"x": f32(1)}, ["y", "z"], Call())
+    assert close_enough([f32(1), f32(1)], results)

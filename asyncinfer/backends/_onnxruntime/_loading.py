@@ -9,13 +9,20 @@ saves the copy and opens both sessions on it.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import attrs
+import numpy as np
+import onnxruntime as ort
+
+from ..._model._proto import pb
 from ..._model._source import ModelSource
+from ..._tensors import FIRST_EXTENDED_TYPE, element_dtype
 from .._contract import Call
 from .._files import Snapshot, private_copy, scratch_folder
 from .._native import release_free_memory
@@ -23,6 +30,8 @@ from ._settings import Opener
 
 # Up to here a second copy of the weights is cheap, and parsing bytes holds the GIL only briefly.
 SMALL_MODEL_BYTES = 4 << 20
+
+_SHARED_WEIGHTS = "shared.weights"
 
 Spare = bytes | Snapshot | None
 
@@ -55,6 +64,7 @@ def load(
             session = opener.open(location, threads, call)
         if spare:
             cleanup.pop_all()
+    release_free_memory()  # parsing leaves a third as much again behind
     weakref.finalize(session._sess, release_free_memory).atexit = False
     return session, snapshot if spare else None
 
@@ -66,12 +76,42 @@ def open_pair(opener: Opener, snapshot: Snapshot, threads: int) -> tuple[Any, An
         saver = opener.changed(
             optimized_model_path=shared,
             config={
-                "session.optimized_model_external_initializers_file_name": "shared.weights",
+                "session.optimized_model_external_initializers_file_name": _SHARED_WEIGHTS,
                 "session.optimized_model_external_initializers_min_size_in_bytes": "4096",
                 "session.save_external_prepacked_constant_initializers": "1",
             },
         )
         saver.open(snapshot.restore(folder / "original"), 1, Call())
         release_free_memory()
-        mapper = opener.changed(optimization="none")
-        return mapper.open(shared, 1, Call()), mapper.open(shared, threads, Call())
+        weights = _map_plain_weights(Path(shared))
+        mapper = attrs.evolve(opener.changed(optimization="none"), weights=weights)
+        pair = mapper.open(shared, 1, Call()), mapper.open(shared, threads, Call())
+    for session in pair:
+        # The engine does not keep them alive, but a finalizer keeps its arguments.
+        weakref.finalize(session._sess, len, weights).atexit = False
+    return pair
+
+
+def _map_plain_weights(model: Path) -> dict[str, Any]:
+    """One mapping of the weights that are not prepacked, such as embeddings.
+
+    Each session would make its own, and the same pages would count twice as resident memory.
+    """
+    if model.stat().st_size > SMALL_MODEL_BYTES:
+        return {}  # a forest, say, whose parsing would hold the GIL
+    weights = {}
+    for tensor in pb.ModelProto.FromString(model.read_bytes()).graph.initializer:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        is_plain = place.keys() == {"location", "offset", "length"}
+        if is_plain and tensor.data_type < FIRST_EXTENDED_TYPE:
+            weights[tensor.name] = tensor, int(place["offset"])
+    if not weights:
+        return {}
+    with model.with_name(_SHARED_WEIGHTS).open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return {
+        name: ort.OrtValue.ortvalue_from_numpy(
+            np.ndarray(tuple(tensor.dims), element_dtype(tensor.data_type), pages, offset)
+        )
+        for name, (tensor, offset) in weights.items()
+    }

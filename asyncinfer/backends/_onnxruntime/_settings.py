@@ -70,6 +70,7 @@ class Opener:
     options: LoadOptions
     providers: Providers
     device: Any = None  # an `OrtEpDevice` of the one provider
+    weights: Mapping[str, Any] = attrs.field(factory=dict)  # engine values to use in place
 
     def changed(self, *, config: Mapping[str, str] | None = None, **changes: Any) -> Opener:
         config = {**(self.options.config or {}), **(config or {})}
@@ -127,6 +128,8 @@ class Opener:
             settings.add_session_config_entry(key, str(value))
         for library in options.custom_op_libraries or ():
             settings.register_custom_ops_library(os.fspath(library))
+        for name, value in self.weights.items():
+            settings.add_initializer(name, value)
         if self.device is not None:
             settings.add_provider_for_devices([self.device], self.providers[self.device.ep_name])
         return settings
