@@ -43,12 +43,15 @@ from .backends import (
 )
 
 if TYPE_CHECKING:
-    from ._model._builder import ModelBuilder
-    from ._model._schema import OperatorSchema, operator_schema
+    from ._model._builder import ModelBuilder, Symbol
+    from ._model._schema import Attribute, Operand, OperatorSchema, operator_schema
     from .backends import RayBackend
 
 # These need the `onnx` package or the remote workers, which most programs can do without.
 _IMPORTED_ON_USE = {
+    "Attribute": "._model._schema",
+    "Operand": "._model._schema",
+    "Symbol": "._model._builder",
     "ModelBuilder": "._model._builder",
     "OperatorSchema": "._model._schema",
     "operator_schema": "._model._schema",
@@ -59,6 +62,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = [
     "AsyncInferError",
+    "Attribute",
     "Backend",
     "BackendInfo",
     "BackendStatus",
@@ -85,6 +89,7 @@ __all__ = [
     "LoadOptions",
     "Model",
     "ModelBuilder",
+    "Operand",
     "OperatorSchema",
     "OverloadedError",
     "PendingOutput",
@@ -99,6 +104,7 @@ __all__ = [
     "Stream",
     "Support",
     "SupportLevel",
+    "Symbol",
     "UnsupportedError",
     "branch",
     "discover_backends",

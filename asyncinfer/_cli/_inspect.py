@@ -16,7 +16,7 @@ from .._model._read import open_file
 from .._model._source import open_source
 from .._tensors import ELEMENT_NAMES, Feature
 from ..backends import Backend, BackendInfo, Support, SupportLevel, discover_backends, get_backend
-from ..backends._discovery import DEFAULT, _backends_of, _entry_points
+from ..backends._discovery import DEFAULT, backends_of, engine_entries
 from ._tables import show_json, show_table
 
 # A model's metadata may be a whole vocabulary. JSON has all of it.
@@ -77,9 +77,9 @@ def show_model(path: Path, backend_names: Sequence[str], as_json: bool) -> None:
 
 
 def _engines() -> Iterator[Backend]:
-    for name, entry in _entry_points().items():
+    for name, entry in engine_entries().items():
         if name != _LAST_RESORT:
-            yield from (backend for backend in _backends_of(entry) if backend.info.available)
+            yield from (backend for backend in backends_of(entry) if backend.info.available)
 
 
 def _describe(model: Model) -> dict[str, Any]:

@@ -2,23 +2,27 @@
 
 Cost is modelled against one number, the *work* of a call: how many input elements it has. All
 shapes of a graph thus teach one curve, which is what makes learning quick. The curve has a point
-for each doubling of work: the median of the last few calls there, which shrugs off a slow first
-run or a noisy moment, yet follows a lasting change.
+for each doubling of work: the second quickest of the last few calls there, which shrugs off a slow
+first run or a noisy moment, yet follows a lasting change.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from math import inf
 
 # What scheduling adds to every call. It is why batches pay for the smallest models.
 CALL_OVERHEAD = 50e-6
-SAMPLES_KEPT = 5
+SAMPLES_KEPT = 6
 SAMPLES_TO_TRUST = 3
 # A larger batch has to beat a smaller one by this much: it makes its members wait longer.
 WORTHWHILE_GAIN = 0.98
 LARGEST_LEAP = 16
+# One batch in so many tries a size that is hardly known, and one in so many a known neighbour.
+EXPLORE_PERIOD = 3
+REVISIT_PERIOD = 24
+REVISITED = (2, 1 / 2, 4, 1 / 4)
 
 
 class CostCurve:
@@ -28,6 +32,8 @@ class CostCurve:
         self._seconds: list[float] = []
         self.measured_at = -inf
         self.calls = 0
+        self._turn = 0
+        self._tries: Counter[int] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._works)
@@ -43,8 +49,8 @@ class CostCurve:
             self._works.insert(index, work)
             self._seconds.insert(index, seconds)
         samples.append((max(seconds, 1e-7) / work, work))
-        # Noise only ever adds time, so of two middle samples the quicker one counts.
-        rate, typical = sorted(samples)[(len(samples) - 1) // 2]
+        # Noise only ever adds time, so a quick sample is nearer the truth than the median is.
+        rate, typical = sorted(samples)[(len(samples) - 1) // 3]
         self._works[index] = typical
         self._seconds[index] = rate * typical
 
@@ -56,8 +62,9 @@ class CostCurve:
         works, seconds = self._works, self._seconds
         if not works or works[-1] < 1.5 * works[0]:
             return 0.0
-        slope = max(seconds[-1] - seconds[0], 0.0) / (works[-1] - works[0])
-        return max(seconds[0] - slope * works[0], 0.0)
+        least = min(seconds)  # less work never truly costs more
+        slope = (seconds[-1] - least) / (works[-1] - works[0])
+        return max(least - slope * works[0], 0.0)
 
     def seconds(self, work: int) -> float:
         """The expected cost of a call; 0 while nothing is known."""
@@ -78,8 +85,8 @@ class CostCurve:
         """The most work that a call of this duration holds, as far as it is safe to guess."""
         works, seconds = self._works, self._seconds
         known_work, known_seconds = 0, self.fixed_seconds()
-        for work, cost in zip(works, seconds, strict=True):
-            if cost > duration:
+        for index, (work, cost) in enumerate(zip(works, seconds, strict=True)):
+            if cost > duration and min(seconds[index:]) > duration:
                 share = max(duration - known_seconds, 0.0) / max(cost - known_seconds, 1e-9)
                 return int(known_work + share * (work - known_work))
             known_work, known_seconds = work, cost
@@ -90,8 +97,8 @@ class CostCurve:
         """`work_within`, stretched where a short call would be all fixed cost."""
         return self.work_within(max(duration, 2 * self.fixed_seconds()))
 
-    def batch_work(self, duration: float, turn: int) -> int:
-        """How much work to put in a call. Now and then, by `turn`, it tries a neighbouring size."""
+    def best_work(self, duration: float) -> int:
+        """The most work to put in a call: up to the size with the best rate so far."""
         if not self._works:
             return 0
         most = self.longest_work(duration)
@@ -105,11 +112,23 @@ class CostCurve:
             rate = (seconds + CALL_OVERHEAD) / work
             if rate < best_rate * WORTHWHILE_GAIN:
                 best, best_rate = work, rate
-        if best >= largest:
-            return most
-        limit = (1 << best.bit_length()) - 1
-        if turn % 32 == 0 or self.samples_near(2 * best) < SAMPLES_TO_TRUST:
-            return min(2 * limit, most)
-        if turn % 32 == 16:
-            return limit // 2
-        return min(4 * limit, most) if turn % 128 == 8 else limit
+        return most if best >= largest else (1 << best.bit_length()) - 1
+
+    def next_work(self, duration: float, least: int, waiting: int) -> int:
+        """`best_work`, or now and then another size, to see whether that is still so."""
+        best = self.best_work(duration)
+        self._turn += 1
+        if self._turn % EXPLORE_PERIOD or self.calls < 3 * EXPLORE_PERIOD:
+            return best
+        most = min(self.longest_work(duration), waiting)
+        if self.seconds(most) < 2 * (self.fixed_seconds() + CALL_OVERHEAD):
+            return best  # while most of the cost is fixed, smaller can only be worse
+        for octave in range(most.bit_length(), least.bit_length() - 1, -1):
+            # Counting tries, not samples, ends the search for sizes that requests never add up to.
+            if len(self._samples.get(octave, ())) < 2 and self._tries[octave] < SAMPLES_TO_TRUST:
+                self._tries[octave] += 1
+                return min((1 << octave) - 1, most)
+        revisit, remainder = divmod(self._turn, REVISIT_PERIOD)
+        if remainder:
+            return best
+        return min(int(min(best, waiting) * REVISITED[revisit % len(REVISITED)]), most)

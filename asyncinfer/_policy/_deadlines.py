@@ -15,7 +15,7 @@ from ._grouping import Groups, padded_work
 from ._queues import SHELVED, Bucket, Ticket, tie_breaker
 
 GRACE = 0.1
-# Estimates are medians, and the answer has yet to cross to the loop.
+# Estimates lean to the quick side, and the answer has yet to cross to the loop.
 CAUTION = 1.25
 DELIVERY = 0.002
 # Without a backlog a start costs nobody else, so only the clearly hopeless are shelved.

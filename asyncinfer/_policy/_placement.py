@@ -38,6 +38,7 @@ class Route:
     calls: int = 0
     agreements: int = 0
     failures: int = 0
+    refusals: int = 0  # in a row, of inputs that another backend took
     rests_until: float = -inf
     asked_to_widen: bool = False
 
@@ -97,7 +98,6 @@ class Placement:
         self.predictable = predictable
         self.max_requests = 1
         self.max_rows = 1 << 62
-        self._turn = 0
 
     def add_wide(self, route: Route) -> None:
         self.ways.append(Way(route, self.widest, wide=True))
@@ -109,10 +109,6 @@ class Placement:
             if trusted and route.rests_until <= now and route not in failed:
                 return route
         return None
-
-    def batch_work(self, way: Way, duration: float) -> int:
-        self._turn += 1
-        return way.curve.batch_work(duration, self._turn)
 
     def wants_widening(self, way: Way, work: int) -> bool:
         route = way.route
@@ -166,7 +162,7 @@ class Placement:
         """The work and the seconds of the call that this way would make."""
         work = demand.first_work
         if demand.work > work:
-            work = max(work, min(demand.work, way.curve.batch_work(demand.duration, turn=1)))
+            work = max(work, min(demand.work, way.curve.best_work(demand.duration)))
         return work, way.curve.seconds(work) + CALL_OVERHEAD
 
     def record(self, way: Way, work: int, seconds: float, now: float) -> None:
@@ -175,7 +171,7 @@ class Placement:
             other.passed_over += seconds
         way.passed_over = 0.0
         if way.route.rests_until <= now:
-            way.route.failures = 0
+            way.route.failures = way.route.refusals = 0
 
 
 def has_room(way: Way, free_threads: int) -> bool:

@@ -16,7 +16,7 @@ import attrs
 
 from ._deadlines import Shelf
 from ._grouping import Groups, gather, padded_work, relatives
-from ._placement import Demand, Placement, Way, has_room
+from ._placement import Demand, Way, has_room
 from ._queues import SHELVED, Account, Bucket, Line, Ticket, tie_breaker
 
 # How long a batch may take; less while more urgent callers are about, who would wait for it.
@@ -230,7 +230,7 @@ class Policy:
             way = self._choose(lead, work, duration, alone, now)
             if way is None:
                 return None
-            limit = self._limit(placement, way, account, work, duration) if count > 1 else 0
+            limit = self._limit(lead, way, work, duration) if count > 1 else 0
             account.in_hand.clear()
             groups = gather(lead, others, limit, way.curve)
             if any(bucket.has_deadlines for bucket, _ in groups):
@@ -269,14 +269,13 @@ class Policy:
         demand = Demand(share, lead.work, duration, free, alone, unhurried, lead.prefers)
         return placement.choose(demand, now)
 
-    def _limit(
-        self, placement: Placement, way: Way, account: Account, work: int, duration: float
-    ) -> int:
+    def _limit(self, lead: Bucket, way: Way, waiting: int, duration: float) -> int:
         """The most work for a batch: what pays, but no more than one worker's share of it all."""
-        limit = placement.batch_work(way, duration)
-        if way.curve.seconds(work) - way.curve.fixed_seconds() > WORTH_SHARING:
-            workers = way.route.slots or max(placement.widest // way.threads, 1)
-            limit = min(limit, (work + account.work_in_flight) * 9 // (8 * workers))
+        curve = way.curve
+        limit = curve.next_work(duration, lead.work, waiting)
+        if curve.seconds(waiting) - curve.fixed_seconds() > WORTH_SHARING:
+            workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
+            limit = min(limit, (waiting + lead.account.work_in_flight) * 9 // (8 * workers))
         return limit
 
     def _reserve(self, decision: Decision, account: Account) -> None:

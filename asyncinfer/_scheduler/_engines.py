@@ -16,6 +16,8 @@ from ..backends._contract import check_options
 from ._hooks import logger
 from ._request import Batch
 
+REFUSALS_TO_REST = 3
+
 
 @attrs.frozen
 class BackendStatus:
@@ -131,6 +133,11 @@ class Engines:
         return stand_in
 
     def _take_out(self, route: Route, error: Exception) -> None:
+        if isinstance(error, RunError | InvalidInputError):
+            # An odd input, such as a NaN, says little about the backend until it keeps happening.
+            route.refusals += 1
+            if route.refusals < REFUSALS_TO_REST:
+                return
         logger.info("%s: taking %s out of service: %s", self._model, route.name, error)
         route.take_out(f"it failed: {error}", monotonic())
 

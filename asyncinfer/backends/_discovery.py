@@ -75,11 +75,11 @@ def get_backend(name: str) -> Backend:
 
         return ProcessBackend(name.removesuffix(":process"))
     engine, _, device = name.partition(":")
-    entries = _entry_points()
+    entries = engine_entries()
     if engine not in entries:
         raise _unknown(name, list(entries))
     known: list[str] = []
-    for backend in _backends_of(entries[engine]):
+    for backend in backends_of(entries[engine]):
         info = backend.info
         is_default = not known and (not info.available or device in ("", info.device_type))
         is_missing_kind = not info.available and name.startswith(f"{info.name}:")
@@ -91,7 +91,7 @@ def get_backend(name: str) -> Backend:
     raise _unknown(name, known)
 
 
-def _entry_points() -> dict[str, EntryPoint]:
+def engine_entries() -> dict[str, EntryPoint]:
     from importlib.metadata import entry_points  # slow, so `import asyncinfer` does without
 
     def order(entry: EntryPoint) -> tuple[bool, str, bool, str]:
@@ -105,10 +105,10 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def _all_backends() -> list[Backend]:
-    return [backend for entry in _entry_points().values() for backend in _backends_of(entry)]
+    return [backend for entry in engine_entries().values() for backend in backends_of(entry)]
 
 
-def _backends_of(entry: EntryPoint) -> Iterator[Backend]:
+def backends_of(entry: EntryPoint) -> Iterator[Backend]:
     try:
         made = entry.load()()
         for backend in [made] if isinstance(made, Backend) else made:
