@@ -97,7 +97,7 @@ class Call:
         threads: For a load, the most threads that any call on the session may use. For a run,
             how many this one may: 1, or that most once `Session.widen` has returned True.
         options: The caller's options for a run.
-        keep_on_device: Outputs that a session on a device should return as `DeviceTensor`s.
+        keep_on_device: Outputs that a session on a device should return as device tensors.
         stopped: Whether nobody waits for the result any more.
         seconds: A session may set this to what the engine's work cost. It is better than the
             scheduler's own reading, which includes the wait for the GIL.

@@ -158,8 +158,8 @@ async def in_tasks(call, items, at_once):
     return [results[index] for index in range(len(results))]
 
 
-async def mapped(mappable, items):
-    async with mappable.map(items) as results:
+async def mapped(mappable, items, source=list):
+    async with mappable.map(source(items)) as results:
         return [result async for result in results]
 
 
@@ -178,9 +178,8 @@ async def bulk(runtime):
         ours = functools.partial(mapped, graph, items)
         tasks = {"a `run` task for each": functools.partial(in_tasks, graph.run, items, 256)}
         await compare(f"`map`: {title}, a list", ours, tasks, count)
-        await compare(
-            f"`map`: {title}, a generator", lambda: mapped(graph, iter(items)), tasks, count
-        )
+        generated = functools.partial(mapped, graph, items, iter)
+        await compare(f"`map`: {title}, an iterator", generated, tasks, count)
         batches = {"batches over to_thread": functools.partial(in_tasks, batch, chunks, THREADS)}
         await compare(f"`map`: {title}, a list", ours, batches, count)
 
@@ -238,7 +237,8 @@ async def load(runtime):
 async def join(runtime):
     body = models.minilm()
     head = models.parse(
-        "h (float[b, t, 384] h) => (float[b, 384] e) { e = ReduceMean <axes = [1], keepdims = 0> (h) }",
+        "h (float[b, t, 384] h) => (float[b, 384] e) "
+        "{ e = ReduceMean <axes = [1], keepdims = 0> (h) }",
         11,
     )
     head.ir_version = 6

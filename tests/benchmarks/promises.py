@@ -1,4 +1,4 @@
-"""What is promised besides throughput: latency, overload, memory and scale. Each in a new process."""
+"""Promises besides throughput: latency, overload, memory and scale. Each in a new process."""
 
 import contextlib
 import functools
