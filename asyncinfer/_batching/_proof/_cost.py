@@ -8,9 +8,9 @@ from collections import ChainMap
 from collections.abc import Sequence
 
 from asyncinfer._model._proto import pb
+from asyncinfer._model._walk import standard_domain, subgraphs
 
-from ._effort import Effort, callee, check_depth, check_size, local_functions, subgraphs
-from ._interpreter import standard_domain
+from ._effort import Effort, callee, check_depth, check_size, local_functions
 from ._node import RULES
 from ._verdict import TooMuchEffort
 

@@ -1,9 +1,10 @@
 """Limits on the proof's work, so that no model can make loading slow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from asyncinfer._model._proto import pb
+from asyncinfer._model._walk import subgraphs
 
 from ._verdict import TooMuchEffort
 
@@ -38,10 +39,6 @@ def local_functions(model: pb.ModelProto) -> dict[FunctionKey, pb.FunctionProto]
 
 def callee(node: pb.NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
-
-
-def subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def check_depth(depth: int) -> None:

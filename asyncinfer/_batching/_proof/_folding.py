@@ -17,18 +17,17 @@ import numpy as np
 from asyncinfer._model._proto import pb
 from asyncinfer._tensors import Array
 
-from ._effort import Effort
 from ._node import RULES, Node
 from ._rules._indexing import slice_indices
 from ._sizes import Polynomial, Size, at_least, divide, opaque, product, some_length
-from ._values import Tensor, constant, known, objects, small_shape
+from ._values import Tensor, Value, constant, known, objects, small_shape
 
 # Types are not tracked, so a result is trusted only if int32 would hold it too.
 _INT32 = range(-(2**31), 2**31)
 _EXACT_IN_FLOAT = range(-(2**24), 2**24)
 
 
-def fold(node: Node, effort: Effort) -> list[Tensor] | None:
+def fold(node: Node) -> list[Value] | None:
     """The node's outputs with their elements, or None if they cannot be followed."""
     folder = _FOLDERS.get(node.op_type)
     if folder is None:
@@ -43,7 +42,7 @@ def fold(node: Node, effort: Effort) -> list[Tensor] | None:
             return None
     if not sizes:
         return None
-    effort.spend(max(sizes) // 4)
+    node.scope.effort.spend(sum(sizes) // 4)
     return folder(node)
 
 
@@ -123,7 +122,7 @@ def _bounded(size: Size) -> Size:
     return opaque() if isinstance(size, int) and size not in _INT32 else size
 
 
-def _arithmetic(node: Node) -> list[Tensor] | None:
+def _arithmetic(node: Node) -> list[Value] | None:
     operands = node.tensors()
     # Where's condition says nothing of the type of its other inputs.
     typed = operands[1:] if node.op_type == "Where" else operands
@@ -137,7 +136,7 @@ def _arithmetic(node: Node) -> list[Tensor] | None:
     return [known(objects([_bounded(function(*items)) for items in grid], grid.shape))]
 
 
-def _cast(node: Node) -> list[Tensor] | None:
+def _cast(node: Node) -> list[Value] | None:
     content, to = node[0].elements(), node.get("to")
 
     def convert(item: Any) -> Any:
@@ -160,7 +159,7 @@ def _cast(node: Node) -> list[Tensor] | None:
     return [known(converted, integer=to != types.FLOAT)]
 
 
-def _reduce_product(node: Node) -> list[Tensor] | None:
+def _reduce_product(node: Node) -> list[Value] | None:
     x = node[0]
     if not x.integer or x.rank != 1 or node.get("noop_with_empty_axes"):
         return None
@@ -168,7 +167,7 @@ def _reduce_product(node: Node) -> list[Tensor] | None:
     return [known(objects([total], [1] if node.get("keepdims", 1) else []))]
 
 
-def _constant_of_shape(node: Node) -> list[Tensor] | None:
+def _constant_of_shape(node: Node) -> list[Value] | None:
     shape = small_shape(node.required_sizes(0))
     if shape is None or "value" not in node.attributes:
         return None
@@ -178,7 +177,7 @@ def _constant_of_shape(node: Node) -> list[Tensor] | None:
     return [known(np.full(shape, fill.content.item(), object), integer=fill.integer)]
 
 
-def _range(node: Node) -> list[Tensor] | None:
+def _range(node: Node) -> list[Value] | None:
     start, limit, delta = (item.elements().item() for item in node.tensors())
     if not all(isinstance(item, int) for item in (start, limit, delta)):
         return None
@@ -189,14 +188,14 @@ def _range(node: Node) -> list[Tensor] | None:
 
 def _moving(
     move: Callable[[Node, Array], list[Array]], *, shaped: bool = False
-) -> Callable[[Node], list[Tensor] | None]:
+) -> Callable[[Node], list[Value] | None]:
     """A folder for an operator that only moves the elements of its first input.
 
     Its other inputs must be constants. With `shaped`, the operator's rule gives the shape and
     `move` gets an array of that shape to fill.
     """
 
-    def folder(node: Node) -> list[Tensor] | None:
+    def folder(node: Node) -> list[Value] | None:
         x, *settings = node.tensors()
         if x.content is None or not all(map(_is_constant, settings)):
             return None
@@ -254,7 +253,7 @@ def _slice(node: Node, content: Array) -> list[Array]:
     return [content]
 
 
-def _concat(node: Node) -> list[Tensor] | None:
+def _concat(node: Node) -> list[Value] | None:
     parts = node.tensors()
     content = np.concatenate([part.elements() for part in parts], node.get("axis", 1))
     if small_shape(content.shape) is None:
@@ -262,7 +261,7 @@ def _concat(node: Node) -> list[Tensor] | None:
     return [known(content, integer=any(part.integer for part in parts))]
 
 
-_FOLDERS: dict[str, Callable[[Node], list[Tensor] | None]] = {
+_FOLDERS: dict[str, Callable[[Node], list[Value] | None]] = {
     **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _moving(_reshape, shaped=True)),
     "Cast": _cast,

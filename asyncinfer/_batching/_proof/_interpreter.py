@@ -1,7 +1,8 @@
 """Runs a graph on abstract values.
 
-Each node is a call to a local function, arithmetic on sizes (`_folding`), or a job for its
-operator's rule. The first node that cannot be shown to keep the rows apart ends the run.
+Each node is a call to a local function, arithmetic on sizes (`_folding`), an index made from
+row numbers (`_row_numbers`), or a job for its operator's rule. The first node that cannot be shown
+to keep the rows apart ends the run.
 """
 
 from __future__ import annotations
@@ -10,12 +11,15 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from asyncinfer._model import _walk
 from asyncinfer._model._proto import pb
+from asyncinfer._model._walk import label, standard_domain
 
 from . import _rules  # noqa: F401 (fills RULES)
 from ._effort import Effort, FunctionKey, callee, check_depth
 from ._folding import fold
 from ._node import MICROSOFT, ML, RULES, Node, Result, Rule
+from ._row_numbers import follow, involves_row_numbers
 from ._values import UNKNOWN, Tensor, Value, constant, tensor
 from ._verdict import MALFORMED, Refusal, Unproved
 
@@ -23,17 +27,9 @@ from ._verdict import MALFORMED, Refusal, Unproved
 NEWEST_OPSETS = {"": 29, ML: 5, MICROSOFT: 1}
 _OLDEST_OPSET = 7
 # Converters of classical models declare the lowest opset that has the operators they use.
-_UNCHANGED_BEFORE_OLDEST = {"Identity", "Cast", "Constant", "Concat", "Reshape", "ArgMax"}
+_UNCHANGED_BEFORE_OLDEST = {"Identity", "Cast", "Constant", "Concat", "Reshape", "ArgMax", "Not"}
 # Softmax and others changed their meaning here, but not their form.
 _SOFTMAX_OPSET = 13
-
-
-def opset_versions(imports: Sequence[pb.OperatorSetIdProto]) -> dict[str, int]:
-    return {standard_domain(entry.domain): entry.version for entry in imports}
-
-
-def standard_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def initializers(graph: pb.GraphProto) -> dict[str, Value]:
@@ -105,8 +101,8 @@ class Frame:
         if self.functions and callee(proto) in self.functions:
             result: Result = self._call(self.functions[callee(proto)], node)
         else:
-            result = _evaluate(domain, node, self.effort)
-        results = result if isinstance(result, list | tuple) else [result]
+            result = _evaluate(domain, node)
+        results = _listed(result)
         for index, name in enumerate(outputs):
             if not name:
                 continue
@@ -131,7 +127,7 @@ class Frame:
         # In both of these cases engines differ on what the function's nodes mean.
         if standard_domain(function.domain) in NEWEST_OPSETS:
             raise Refusal("calls a function in a domain that engines define themselves")
-        opsets = {**self.opsets, **opset_versions(function.opset_import)}
+        opsets = {**self.opsets, **_walk.opsets(function)}
         versions = (opsets.get("", 0), self.opsets.get("", opsets.get("", 0)))
         if min(versions) < _SOFTMAX_OPSET <= max(versions):
             raise Refusal("calls a function whose opset disagrees with the model's")
@@ -146,7 +142,7 @@ class Frame:
         return frame._run(function.node, function.output)
 
 
-def _evaluate(domain: str, node: Node, effort: Effort) -> Result:
+def _evaluate(domain: str, node: Node) -> Result:
     rule = RULES.get((domain, node.op_type))
     if rule is None:
         raise Refusal("is an operator that the proof does not know")
@@ -155,7 +151,9 @@ def _evaluate(domain: str, node: Node, effort: Effort) -> Result:
         too_old and node.op_type not in _UNCHANGED_BEFORE_OLDEST
     ):
         raise Refusal(f"is from opset {node.opset}, which the proof does not know")
-    if domain == "" and (folded := fold(node, effort)) is not None:
+    if involves_row_numbers(node):
+        return follow(node, lambda plain: _evaluate(domain, plain))
+    if domain == "" and (folded := fold(node)) is not None:
         return folded
     if all(value is None or value.shared for value in node.inputs):
         return _apply_to_shared(rule, node)
@@ -178,10 +176,13 @@ def _apply_to_shared(rule: Rule, node: Node) -> Result:
         result = rule.apply(node)
     except Refusal:
         result = []
-    results = list(result) if isinstance(result, Sequence) else [result]
+    results = _listed(result)
     return results + [UNKNOWN] * (len(node.outputs) - len(results))
 
 
+def _listed(result: Result) -> list[Value]:
+    return result if isinstance(result, list) else [result]
+
+
 def _describe(proto: pb.NodeProto) -> str:
-    name = proto.name or next(filter(None, proto.output), "")
-    return f"Node {name!r} ({proto.op_type})"
+    return f"Node {label(proto)!r} ({proto.op_type})"

@@ -9,6 +9,7 @@ import attrs
 
 from asyncinfer._model._proto import pb
 
+from ._effort import Effort
 from ._sizes import Size
 from ._values import MAX_CONTENT, Tensor, Value
 from ._verdict import Refusal
@@ -31,6 +32,8 @@ _ATTRIBUTE_FIELDS: dict[int, str] = {
 
 class Scope(Protocol):
     """The place in the model where a node stands."""
+
+    effort: Effort
 
     def run_subgraph(self, graph: pb.GraphProto, arguments: Sequence[Value]) -> list[Value]: ...
 
@@ -61,9 +64,12 @@ class Node:
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute's value. Strings are bytes."""
         attribute = self.attributes.get(name)
-        return (
-            default if attribute is None else getattr(attribute, _ATTRIBUTE_FIELDS[attribute.type])
-        )
+        if attribute is None:
+            return default
+        value = getattr(attribute, _ATTRIBUTE_FIELDS[attribute.type])
+        if hasattr(value, "__len__"):
+            self.scope.effort.spend(len(value) // MAX_CONTENT)
+        return value
 
     def sizes(self, index: int, attribute: str = "") -> list[Size] | None:
         """The elements of a small input, or of the attribute that it was in older opsets."""
@@ -92,7 +98,7 @@ class Node:
         return axes
 
 
-Result: TypeAlias = Value | Sequence[Value]
+Result: TypeAlias = Value | list[Value]
 Apply: TypeAlias = Callable[[Node], Result]
 
 ANY = range(2**31)

@@ -9,16 +9,18 @@ never evidence.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 from asyncinfer._model._proto import pb
+from asyncinfer._model._walk import label, opsets, subgraphs
 
-from ._effort import MAX_ATTEMPTS, Effort, check_size, local_functions, subgraphs
-from ._interpreter import Frame, initializers, opset_versions
+from ._effort import MAX_ATTEMPTS, Effort, check_size, local_functions
+from ._interpreter import Frame, initializers
 from ._sizes import ROWS, some_length
-from ._values import MAX_RANK, UNKNOWN, MapList, Tensor, Value, tensor
+from ._values import MAX_RANK, UNKNOWN, MapList, RowNumbers, Tensor, TensorList, Value, tensor
 from ._verdict import MALFORMED, Layout, Proof, Refusal, TooMuchEffort, Unproved
 
 
@@ -87,7 +89,7 @@ class _Search:
     def __init__(self, model: pb.ModelProto, declared: Mapping[str, int | None]) -> None:
         self._graph = graph = model.graph
         self._declared = declared
-        self._opsets = opset_versions(model.opset_import)
+        self._opsets = opsets(model)
         self._functions = local_functions(model)
         self._effort = Effort()
         self._constants = initializers(graph)
@@ -104,26 +106,33 @@ class _Search:
         free = [index for index, each in enumerate(self._inputs) if each.options[0] is not None]
         if not free:
             raise Unproved("No input has a dynamic axis that could hold the batch")
-        # A choice holds an index into each input's options.
+        best = None
+        try:
+            for choice, outcome in itertools.islice(self._attempts(), MAX_ATTEMPTS):
+                if isinstance(outcome, Layout):
+                    return outcome
+                # Users want to hear what stops the obvious axis, not a far-fetched one.
+                if best is None or (choice[free[0]] == 0 and outcome.progress > best.progress):
+                    best = outcome
+        except TooMuchEffort:
+            if best is None:
+                raise
+        assert best is not None
+        raise Unproved(best.reason)
+
+    def _attempts(self) -> Iterator[tuple[tuple[int, ...], Layout | _Failure]]:
+        """Choices with their outcomes. A choice holds an index into each input's options."""
         first = (0,) * len(self._inputs)
         queue: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((), first)]
         seen = {first}
-        best = _Failure("", -1, ())
-        for _ in range(MAX_ATTEMPTS):
-            if not queue:
-                break
+        while queue:
             _, choice = heapq.heappop(queue)
             outcome = self._attempt(choice)
-            if isinstance(outcome, Layout):
-                return outcome
-            # Users want to hear what stops the obvious axis, not what stops a far-fetched one.
-            if choice[free[0]] == 0 and outcome.progress > best.progress:
-                best = outcome
-            for other in self._alternatives(choice, outcome):
-                if other not in seen:
+            yield choice, outcome
+            if isinstance(outcome, _Failure):
+                for other in set(self._alternatives(choice, outcome)) - seen:
                     seen.add(other)
                     heapq.heappush(queue, (self._priority(other, outcome), other))
-        raise Unproved(best.reason)
 
     def _axes(self, choice: Sequence[int]) -> dict[str, int | None]:
         return {each.name: each.options[i] for each, i in zip(self._inputs, choice, strict=True)}
@@ -140,11 +149,11 @@ class _Search:
         self._effort.spend(failure.progress // 4)
         for node in reversed(self._graph.node[: failure.progress]):
             if not suspects.isdisjoint(node.output):
-                suspects.update(_reads(node))
+                suspects.update(self._reads(node))
         for index, each in enumerate(self._inputs):
             if each.name in suspects:
                 for option in range(choice[index] + 1, len(each.options)):
-                    self._effort.spend(1 + len(choice) // 64)
+                    self._effort.spend(1 + len(choice) // 32)
                     yield (*choice[:index], option, *choice[index + 1 :])
 
     def _attempt(self, choice: Sequence[int]) -> Layout | _Failure:
@@ -157,7 +166,7 @@ class _Search:
             try:
                 frame.step(node)
             except Unproved as refusal:
-                return _Failure(str(refusal), progress, list(_reads(node)))
+                return _Failure(str(refusal), progress, list(self._reads(node)))
 
         progress = len(self._graph.node)
         outputs = {}
@@ -177,9 +186,9 @@ class _Search:
             axis = None
         elif isinstance(value, MapList):
             axis = 0
-        elif not isinstance(value, Tensor):
+        elif isinstance(value, TensorList):
             raise Refusal("is a sequence, which cannot be cut into rows")
-        elif value.axis is None:
+        elif isinstance(value, RowNumbers) or value.axis is None:
             raise Refusal("depends on the number of rows")
         elif value.shape[value.axis] != ROWS:
             raise Refusal("has its rows folded together with another axis")
@@ -192,15 +201,13 @@ class _Search:
 
     def _origin(self, name: str) -> str:
         makers = (node for node in self._graph.node if name in node.output)
-        return next((f" of node {node.name or name!r} ({node.op_type})" for node in makers), "")
+        return next((f" of node {label(node)!r} ({node.op_type})" for node in makers), "")
 
-
-def _reads(node: pb.NodeProto) -> Iterator[str]:
-    """The names that a node uses, those in its subgraphs included."""
-    pending = [node]
-    while pending:
-        current = pending.pop()
-        yield from current.input
-        for body in subgraphs(current):
-            pending.extend(body.node)
+    def _reads(self, node: pb.NodeProto) -> Iterator[str]:
+        """The names that a node uses, those in its subgraphs included."""
+        yield from node.input
+        for body in subgraphs(node):
+            self._effort.spend(len(body.node) // 4)
             yield from (entry.name for entry in body.output)
+            for inner in body.node:
+                yield from self._reads(inner)

@@ -161,8 +161,7 @@ def capped(size: Size) -> Polynomial:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
-    return result
+    return math.prod(sizes)
 
 
 def divide(size: Size, divisor: Size) -> Size | None:

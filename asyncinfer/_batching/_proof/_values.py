@@ -48,6 +48,7 @@ class Tensor:
             floats in a float tensor. Booleans are 0 and 1.
         integer: Whether `content` is of an integer or boolean type.
         counts_rows: Whether `content` depends on the row count.
+        below: If given, every element is at least 0 and less than this.
     """
 
     dims: Shape | None
@@ -56,6 +57,7 @@ class Tensor:
     content: Array | None = None
     integer: bool = False
     counts_rows: bool = False
+    below: Size | None = None
 
     @property
     def shape(self) -> Shape:
@@ -87,7 +89,9 @@ class Tensor:
 
     def data(self) -> Tensor:
         """Other elements in the same arrangement."""
-        return self if self.content is None else Tensor(self.dims)
+        if self.content is None and self.below is None:
+            return self
+        return Tensor(self.dims, self.axis, self.outer)
 
     def along(self, axis: int) -> int:
         """Checks that work along an axis stays within each row. Returns the axis, from 0."""
@@ -129,7 +133,26 @@ class MapList:
     shared = False
 
 
-Value: TypeAlias = Tensor | TensorList | MapList
+@attrs.frozen(eq=False)
+class RowNumbers:
+    """Integers made from each row's place in the batch; see `_row_numbers`.
+
+    Attributes:
+        form: Their shape, with one axis of exactly `ROWS`.
+        stride: Each is its row's number times this. None if only the shape is known.
+        offset: Whether something in `range(stride)` has been added.
+        coordinates: Whether only the first along the last axis is a row number, and the rest data.
+    """
+
+    form: Tensor
+    stride: Size | None = 1
+    offset: bool = False
+    coordinates: bool = False
+
+    shared = False
+
+
+Value: TypeAlias = Tensor | TensorList | MapList | RowNumbers
 
 # Any shared value at all, tensor or not.
 UNKNOWN = Tensor(None)
@@ -158,7 +181,7 @@ def known(content: Array, *, integer: bool = True) -> Tensor:
     return Tensor(content.shape, None, 1, content, integer, any(map(has_rows, content.flat)))
 
 
-def objects(items: Sequence[Any], shape: Sequence[int]) -> Array:
+def objects(items: Sequence[Any] | Array, shape: Sequence[int]) -> Array:
     return np.array(items, dtype=object).reshape(shape)
 
 

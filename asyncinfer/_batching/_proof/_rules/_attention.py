@@ -2,7 +2,7 @@
 
 from .._node import MICROSOFT, Node, Result, rule
 from .._sizes import Size, as_length, divide, some_length
-from .._values import Tensor, same_rows
+from .._values import Shape, Tensor, same_rows
 from .._verdict import Refusal
 
 
@@ -16,6 +16,8 @@ def recurrent(node: Node) -> Result:
     batch, steps = x.shape[axis], x.shape[1 - axis]
     directions = 2 if node.get("direction") == b"bidirectional" else 1
     hidden = node[2].shape[2]
+    output: Shape
+    state: Shape
     if batch_first:
         output, state = (batch, steps, directions, hidden), (batch, directions, hidden)
     else:

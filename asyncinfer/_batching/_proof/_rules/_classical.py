@@ -54,7 +54,7 @@ def one_hot_encoder(node: Node) -> Result:
 @rule("FeatureVectorizer", domain=ML, rows=ANY)
 def feature_vectorizer(node: Node) -> Result:
     same_rows(*((part, 0) for part in node.tensors()))
-    return [_samples(part, sum(node.get("inputdimensions"))) for part in node.tensors()][:1]
+    return _samples(node[0], sum(node.get("inputdimensions")))
 
 
 @rule("TfIdfVectorizer")

@@ -93,7 +93,7 @@ def _either(a: Value, b: Value, varying: set[Size]) -> Value:
     if a.counts_rows or b.counts_rows or a.outer != b.outer:
         raise Refusal(_DISAGREE)
     shape = tuple(_either_size(x, y, varying) for x, y in zip(a.shape, b.shape, strict=True))
-    return a if shape == a.shape and a.content is None else a.with_shape(shape)
+    return a if shape == a.shape and a.data() is a else a.with_shape(shape)
 
 
 def _same_rank(a: Tensor, b: Tensor) -> bool:

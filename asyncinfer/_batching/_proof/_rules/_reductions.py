@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import attrs
+
 from .._node import MICROSOFT, Node, Result, rule
 from .._sizes import as_length, some_length
 from .._values import Tensor, broadcast, position, same_rows
@@ -39,7 +41,8 @@ def reduce(node: Node) -> Result:
 
 @rule("ArgMax ArgMin")
 def arg_extreme(node: Node) -> Result:
-    return _reduce(node[0], [node.get("axis", 0)], keep=node.get("keepdims", 1))
+    x, axis = node[0], node.get("axis", 0)
+    return attrs.evolve(_reduce(x, [axis], keep=node.get("keepdims", 1)), below=x.shape[axis])
 
 
 @rule("Det")

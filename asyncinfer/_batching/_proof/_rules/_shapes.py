@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import attrs
+
 from asyncinfer._model._proto import pb
 
 from .._node import ANY, Node, Result, rule
@@ -76,7 +78,8 @@ def tile(node: Node) -> Result:
 def range_of(node: Node) -> Result:
     start, limit, delta = (item.elements().item() for item in node.tensors())
     exact = node[2].integer and delta == 1
-    return tensor([as_length(limit - start) if exact else some_length()])
+    length = as_length(limit - start) if exact else some_length()
+    return Tensor((length,), below=length if exact and start == 0 else None)
 
 
 @rule("Transpose")
@@ -107,7 +110,7 @@ def unsqueeze(node: Node) -> Result:
     shape = list(x.shape)
     for axis in sorted(position(axis, x.rank + len(axes)) for axis in axes):
         shape.insert(axis, 1)
-    return x.with_shape(shape)
+    return attrs.evolve(x.with_shape(shape), below=x.below)
 
 
 @rule("Concat", rows=ANY)
