@@ -11,7 +11,7 @@ import numpy as np
 
 from ._errors import InvalidInputError
 from ._tensors import DeviceTensor, Feature, FeatureKind, Value
-from ._values import check_shape, check_size, clean, misfit
+from ._values import check_shape, clean, clean_all, misfit
 
 
 @attrs.frozen(eq=False)
@@ -82,14 +82,10 @@ class Signature:
 
     def clean(self, inputs: Any) -> dict[str, Value]:
         self.check_names(inputs)
-        values = {
-            name: clean(self.model, self.input_by_name[name], value)
-            for name, value in inputs.items()
-        }
+        given = [(self.input_by_name[name], value) for name, value in inputs.items()]
+        values = clean_all(self.model, given)
         for feature in self.inputs:
             values.setdefault(feature.name, None)
-        size = sum([value.nbytes for value in values.values() if isinstance(value, np.ndarray)])
-        check_size(self.model, "the request", size)
         if len(values) > 1:
             self._named_sizes(values)
         return values

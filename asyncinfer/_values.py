@@ -7,7 +7,7 @@ nothing reaches one except through here. A conversion may lose float rounding an
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ._tensors import (
 )
 
 MAX_REQUEST_BYTES = 4 << 30
+MAX_RANK = 64  # numpy's
 
 
 def misfit(model: str, feature: Feature, got: str) -> InvalidInputError:
@@ -48,27 +49,69 @@ def check_shape(model: str, feature: Feature, shape: tuple[int, ...]) -> None:
 def check_size(model: str, what: str, size: int) -> None:
     if size > MAX_REQUEST_BYTES:
         raise InvalidInputError(
-            f"{model}: {what} takes {size:,} bytes, over the limit of {MAX_REQUEST_BYTES:,} "
-            "for one request"
+            f"{model}: {what} takes at least {size:,} bytes, over the limit of "
+            f"{MAX_REQUEST_BYTES:,} for one request"
         )
+
+
+def _converted_size(feature: Feature, value: Any, known: dict[int, int], depth: int = 0) -> int:
+    """The bytes that `value` will take, found without making them. `known` has those of its lists.
+
+    Ranges, broadcast arrays and lists that repeat one item are all far smaller as given.
+    """
+    if isinstance(value, np.ndarray):
+        return _flat_size(feature, value.size, value.flat)
+    if isinstance(value, range):
+        return _flat_size(feature, max((value.stop - value.start) // value.step, 1), ())
+    if not isinstance(value, list | tuple | dict) or not value or depth > MAX_RANK:
+        return _flat_size(feature, 1, [value])
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        if isinstance(next(iter(items)), int | float | str | bytes | np.generic):
+            known[id(value)] = _flat_size(feature, len(items), items)
+        else:
+            known[id(value)] = MAX_REQUEST_BYTES + 1  # if it holds itself
+            known[id(value)] = sum([_converted_size(feature, x, known, depth + 1) for x in items])
+    return known[id(value)]
+
+
+def _flat_size(feature: Feature, count: int, items: Iterable[Any]) -> int:
+    dtype = feature.dtype
+    size = count if dtype is None else count * dtype.itemsize
+    for item in items if feature.element_type == STRING else ():
+        if size > MAX_REQUEST_BYTES:
+            break
+        size += len(item) if isinstance(item, str | bytes) else 0
+    return size
+
+
+def clean_all(model: str, given: Sequence[tuple[Feature, Any]]) -> dict[str, Value]:
+    """`clean` for the values of one request, which count together against its limit."""
+    what = repr(given[0][0].name) if len(given) == 1 else "the request"
+    check_size(model, what, sum([_converted_size(feature, value, {}) for feature, value in given]))
+    return {feature.name: _clean(model, feature, value) for feature, value in given}
 
 
 def clean(model: str, feature: Feature, value: Any) -> Value:
     """`value` as engines need it, with no copy if it is so already; else `InvalidInputError`."""
+    return clean_all(model, [(feature, value)])[feature.name]
+
+
+def _clean(model: str, feature: Feature, value: Any) -> Value:
     element = feature.element
     if element is None:
         return _clean_tensor(model, feature, value)
     if feature.kind is FeatureKind.OPTIONAL:
-        return None if value is None else clean(model, element, value)
+        return None if value is None else _clean(model, element, value)
     if feature.kind is FeatureKind.SEQUENCE:
         if not isinstance(value, list | tuple):
             raise misfit(model, feature, f"{type(value).__name__}, not a list")
-        return [clean(model, element, item) for item in value]
+        return [_clean(model, element, item) for item in value]
     if not isinstance(value, Mapping):
         raise misfit(model, feature, f"{type(value).__name__}, not a dict")
     keys = Feature(f"keys of {feature.name}", element_type=feature.key_type, shape=(None,))
     return {
-        key: _unwrap_scalar(clean(model, element, item))
+        key: _unwrap_scalar(_clean(model, element, item))
         for key, item in zip(clean(model, keys, list(value)).tolist(), value.values(), strict=True)
     }
 
@@ -141,7 +184,8 @@ def _as_numbers(model: str, feature: Feature, array: Array, dtype: np.dtype[Any]
     source = array.dtype
     if source.kind == "O":
         for item in array.flat:
-            if not isinstance(item, int | float | np.number | np.bool_):
+            real = isinstance(item, int | float | np.integer | np.floating | np.bool_)
+            if not (real or (dtype.kind == "c" and isinstance(item, complex | np.number))):
                 raise misfit(model, feature, f"an array that holds {type(item).__name__}")
     elif source.kind in "SUTMm" or source.names or (source.kind == "c" and dtype.kind != "c"):
         raise misfit(model, feature, "text" if source.kind in "SUT" else str(source))

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from .._errors import BatchingError, RunError
 from .._tensors import Value
 from .._values import close_enough
@@ -112,14 +110,17 @@ class Merger:
             for form, requests in groups
         ]
         requests = [
-            dict(zip(form.names, values, strict=True)) for form, alike in groups for values in alike
+            {**dict(zip(form.names, values, strict=True)), **form.shared}
+            for form, alike in groups
+            for values in alike
         ]
         alone = [dict(zip(outputs, engine(feeds), strict=True)) for feeds in requests]
         if self.refutation:
             return alone
         try:
             trims = self._learn_trims(groups, outputs, alone) if padded else {}
-            self._compare(alone, self._split(groups, outputs, self._try(groups, engine), trims))
+            merged = self._try(groups, engine, requests[0])
+            self._compare(alone, self._split(groups, outputs, merged, trims))
         except RunError:
             return alone
         except _RefutedError as refutation:
@@ -140,10 +141,13 @@ class Merger:
             self._probed |= not any(map(self._probes_due.get, outputs))
         return alone
 
-    def _try(self, groups: Sequence[Group], engine: Engine) -> list[Value]:
+    def _try(
+        self, groups: Sequence[Group], engine: Engine, single: dict[str, Value]
+    ) -> list[Value]:
         try:
             return engine(merge(self.plan, groups))
         except RunError as error:
+            engine(single)  # this raises too if the batch was stopped, which refutes nothing
             self._failures += 1
             if self._failures < FAILURES_TO_REFUTE and self.plan.proved:
                 raise
@@ -181,5 +185,8 @@ def _cannot_trim(name: str) -> str:
 
 
 def _any_differ(requests: list[dict[str, Value]]) -> bool:
-    first = requests[0]
-    return any(not np.array_equal(first[name], other[name]) for other in requests for name in first)
+    return not all(
+        close_enough(value, other[name])
+        for other in requests
+        for name, value in requests[0].items()
+    )

@@ -7,6 +7,7 @@ of the width, cannot be trimmed.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -21,20 +22,27 @@ class Trim:
 
     Attributes:
         follows: For each axis that grows, the padding groups that it could be following.
-        seen: The least and greatest length of each group; None if the rule holds for all.
+        seen: For each group, its least length to its greatest, in the widest step that meets
+            them all. Even lengths alone say nothing of a model that rounds up to even.
+        rest_fixed: Whether the model declares every other axis as fixed.
     """
 
     shape: tuple[int, ...]
     follows: dict[int, tuple[int, ...]]
-    seen: tuple[tuple[int, int], ...] | None
+    seen: tuple[range, ...]
+    rest_fixed: bool
 
     def covers(self, lengths: Sequence[tuple[int, ...]]) -> bool:
+        if self.rest_fixed and not self.follows:
+            return True
         for request in lengths:
             if any(len({request[g] for g in groups}) > 1 for groups in self.follows.values()):
                 return False
             # Sizes never fall as lengths grow: one that was equal at both ends is so in between.
-            for length, (least, most) in zip(request, self.seen or (), strict=False):
-                if not least <= length <= most:
+            # Beyond the greatest, `fits` sees in each batch whether an axis still follows.
+            for length, seen in zip(request, self.seen, strict=True):
+                stop = length + 1 if self.rest_fixed else seen.stop
+                if length not in range(seen.start, stop, seen.step):
                     return False
         return True
 
@@ -77,8 +85,13 @@ def learn_trim(
             declared = feature.shape or ()
             declared_fixed &= axis < len(declared) and declared[axis] == sizes[0]
     shape = tuple(0 if axis in follows else size for axis, size in enumerate(shapes[0]))
-    if declared_fixed:
-        return Trim(shape, follows, None)
-    if earlier and earlier.seen and (earlier.shape, earlier.follows) == (shape, follows):
-        by_group = [own + known for own, known in zip(by_group, earlier.seen, strict=True)]
-    return Trim(shape, follows, tuple((min(own), max(own)) for own in by_group))
+    if earlier and (earlier.shape, earlier.follows) == (shape, follows):
+        by_group = [
+            (*own, *known[:2], known[-1]) for own, known in zip(by_group, earlier.seen, strict=True)
+        ]
+    return Trim(shape, follows, tuple(map(_span, by_group)), declared_fixed)
+
+
+def _span(lengths: Sequence[int]) -> range:
+    least = min(lengths)
+    return range(least, max(lengths) + 1, math.gcd(*[length - least for length in lengths]) or 1)

@@ -19,7 +19,7 @@ import anyio
 from .._errors import ClosedError
 from .._loop import Bell, current_port
 from ._sources import Source, source_of
-from ._stages import Stage
+from ._stages import Stage, failure_of
 from ._starters import Slot, Starter
 
 # How long feeding or consuming may go on before other tasks get a turn.
@@ -119,13 +119,20 @@ class Results:
                     self._starter.tasks.cancel_scope.cancel()
         finally:
             try:
-                await self._starter.stopped(self._in_flight)
+                await self._clean_up(source)
             finally:
-                self._in_flight.clear()
-                self._queue.clear()
-                await source.aclose()
-        if failure is not None:
-            raise failure
+                if failure is not None:  # it outranks a cancellation on the way out
+                    raise failure
+
+    async def _clean_up(self, source: Source) -> None:
+        try:
+            # Again, for items that the feeder was converting when it was cancelled.
+            self._stop()
+            await self._starter.stopped(self._in_flight)
+        finally:
+            self._in_flight.clear()
+            self._queue.clear()
+            await source.aclose()
 
     def _stop(self) -> None:
         self._stopped = True
@@ -145,8 +152,8 @@ class Results:
         try:
             with self._feeding:
                 await (self._feed_latest(source) if latest else self._feed_all(source))
-        except Exception as error:
-            self._source_error = error
+        except BaseException as error:
+            self._source_error = failure_of(error)
         self._fed = True
         self._result_bell.ring()
 
@@ -171,8 +178,8 @@ class Results:
                     newest[:] = items
                     arrival.ring()
                     await current_port().checkpoint()
-            except Exception as error:
-                self._source_error = error
+            except BaseException as error:
+                self._source_error = failure_of(error)
             ended = True
             arrival.ring()
 
@@ -224,6 +231,8 @@ class Results:
             result = slot.answer
         elif self._raises:
             self._stop()
+            if isinstance(slot.error, StopAsyncIteration):  # it would pass for the end
+                raise RuntimeError("a stage raised StopAsyncIteration") from slot.error
             raise slot.error
         else:
             result = slot.error

@@ -4,19 +4,39 @@ from __future__ import annotations
 
 import abc
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import Any, Literal
 
 import anyio
 import attrs
 
-from .._errors import InvalidInputError
+from .._errors import InvalidInputError, RunError
 from .._scheduler import Endpoint, Event, Fence, FenceState, Lane, ModelProgram
 from .._tensors import Feature, FeatureKind
 
 # Each graph stage outranks the one before it by this much, so that work in progress goes first.
 LATER_STAGE_BONUS = 1e-6
+# A task for every element of a long list would hold the loop, and could overflow a graph's queue.
+MOST_SIDE_BY_SIDE = 256
+
+
+def failure_of(error: BaseException) -> Exception:
+    """What a task of ours reports for something that it caught. It raises what is not a failure.
+
+    On asyncio, awaiting a cancelled future raises a cancellation that nobody aimed at this task.
+    Left alone, that would end its whole group without a word, and with results missing.
+    """
+    if isinstance(error, Exception):
+        return error
+    cancellation = isinstance(error, anyio.get_cancelled_exc_class())
+    if not cancellation or anyio.current_effective_deadline() == -math.inf:
+        raise error
+    failure = RunError("a stage or source was waiting for something that was cancelled")
+    failure.__cause__ = error
+    return failure
 
 
 class Turn:
@@ -158,29 +178,37 @@ class Each(Stage):
 
 async def _gather(jobs: Iterable[tuple[str, Callable[[], Awaitable[Any]]]]) -> list[Any]:
     """Run jobs side by side. The first error stops the rest and is raised bare, with its note."""
-    listed = list(jobs)
-    results: list[Any] = [None] * len(listed)
+    waiting = enumerate(jobs)
+    results: dict[int, Any] = {}
     errors: list[Exception] = []
 
-    async def work(index: int, scope: anyio.CancelScope | None) -> None:
-        note, job = listed[index]
-        try:
-            results[index] = await job()
-        except Exception as error:
-            error.add_note(note)
-            errors.append(error)
-            if scope is not None:
-                scope.cancel()
+    async def work(first: tuple[int, tuple[str, Callable[[], Awaitable[Any]]]]) -> None:
+        for index, (note, job) in chain([first], waiting):
+            if errors:
+                return
+            try:
+                results[index] = await job()
+            except Exception as error:
+                error.add_note(note)
+                raise
 
-    if len(listed) == 1:
-        await work(0, None)
+    async def work_as_task(first: Any, group: anyio.CancelScope) -> None:
+        try:
+            await work(first)
+        except BaseException as error:
+            errors.append(failure_of(error))
+            group.cancel()
+
+    firsts = list(islice(waiting, MOST_SIDE_BY_SIDE))
+    if len(firsts) == 1:
+        await work(firsts[0])
     else:
         async with anyio.create_task_group() as tasks:
-            for index in range(len(listed)):
-                tasks.start_soon(work, index, tasks.cancel_scope)
+            for first in firsts:
+                tasks.start_soon(work_as_task, first, tasks.cancel_scope)
     if errors:
         raise errors[0]
-    return results
+    return [results[index] for index in range(len(results))]
 
 
 def _check_fit(earlier: Stage, later: Stage) -> None:
@@ -224,7 +252,7 @@ class Nesting:
 
 
 def each(stage: Any) -> Nesting:
-    """A stage that applies `stage` to every element of a list, concurrently, and gives a list."""
+    """A stage that applies `stage` to every element of a list, 256 at a time, and gives a list."""
     return Nesting("each", {"": stage})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import anyio
 
 from .._loop import Bell, Departure, uninterrupted
 from .._scheduler import Endpoint, Request, prepare
+from ._stages import failure_of
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -101,7 +103,7 @@ class RequestStarter(Starter):
         if request.error is None:
             answer, kind = request.answer, request.kind
             values = *request.values, *(answer.values() if isinstance(answer, dict) else [answer])
-            size = 1 + sum([getattr(value, "nbytes", 0) for value in values])
+            size = 1 + sum(map(_bytes_of, values))
             self._item_bytes = max(self._item_bytes, size)
             curve = kind.placement.ways[0].curve
             self._item_seconds = curve.seconds(8 * kind.work) / 8
@@ -125,6 +127,11 @@ class RequestStarter(Starter):
             raise interruption
 
 
+def _bytes_of(value: Any) -> int:
+    size = getattr(value, "nbytes", None)
+    return size if isinstance(size, int) else sys.getsizeof(value, 0)
+
+
 class TaskStarter(Starter):
     def __init__(self, enter: Callable[[Any], Callable[[], Awaitable[Any]]], window: int) -> None:
         """`enter` is called in the order of the items, and returns the item's work."""
@@ -141,6 +148,6 @@ class TaskStarter(Starter):
     async def _work(self, slot: Slot, work: Callable[[], Awaitable[Any]]) -> None:
         try:
             slot.answer, slot.error = await work(), None
-        except Exception as error:
-            slot.error = error
+        except BaseException as error:
+            slot.error = failure_of(error)
         self.finished([slot])

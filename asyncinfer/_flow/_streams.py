@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from .._errors import ClosedError, InvalidInputError
+from .._errors import ClosedError, InvalidInputError, InvalidStateError
 from .._loop import uninterrupted
 from .._scheduler import (
     PLAIN,
@@ -51,6 +51,8 @@ class Stream(Mappable):
         self._next_steps: OrderedDict[Event, None] = OrderedDict()
 
     async def __aenter__(self) -> Self:
+        if self._program is not None:
+            raise InvalidStateError(f"{self._wiring.signature.model}: the stream is open already")
         self._program = self._endpoint.hold()
         return self
 

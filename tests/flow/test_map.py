@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import threading
 
@@ -6,7 +7,7 @@ import pytest
 
 import asyncinfer
 from tests.flow.test_pipelines import collect
-from tests.loops import AT_ONCE, fake_graph, on_each_loop, row, until
+from tests.loops import AT_ONCE, fake_graph, on_asyncio, on_each_loop, row, until
 
 
 async def async_source(items):
@@ -159,3 +160,52 @@ async def test_a_default_window_fits_a_small_queue():
         assert len(await collect(graph, [row(1)] * 100)) == 100
         with pytest.raises(ValueError, match="window"):
             graph.map([], window=0)
+
+
+@pytest.mark.parametrize("where", ["stage", "source", "each"])
+@on_asyncio
+async def test_awaiting_something_cancelled_is_an_error_and_not_a_quiet_end(where):
+    async def stumble(n):
+        if n == 2:
+            (future := asyncio.Future()).cancel()
+            await future
+        return n
+
+    async with asyncinfer.open_runtime() as runtime:
+        with pytest.raises(asyncinfer.RunError, match="cancelled") as caught:
+            if where == "stage":
+                await collect(runtime.pipeline(stumble), range(5))
+            elif where == "source":
+                await collect(runtime.pipeline(abs), (await stumble(n) for n in range(5)))
+            else:
+                await runtime.pipeline(asyncinfer.each(stumble)).run(range(5))
+    assert isinstance(caught.value.__cause__, asyncio.CancelledError)
+
+
+async def test_a_stage_that_raises_stop_async_iteration_does_not_end_the_map_quietly():
+    async def exhausted(n):
+        return await anext(async_source([]))
+
+    async with asyncinfer.open_runtime() as runtime:
+        with pytest.raises(RuntimeError, match="StopAsyncIteration"):
+            await collect(runtime.pipeline(exhausted), range(3))
+
+
+@pytest.mark.parametrize("source", [list, iter])
+@on_each_loop
+async def test_an_error_in_the_block_is_not_lost_to_a_cancellation(source):
+    async with fake_graph() as (graph, _, _):
+        with pytest.raises(KeyError), anyio.CancelScope() as scope:
+            async with graph.map(source([row(1)])):
+                scope.cancel()
+                raise KeyError
+
+
+async def test_results_of_any_type_are_delivered():
+    class Table:
+        def nbytes(self):
+            return 0
+
+    async with asyncinfer.open_runtime() as runtime:
+        with anyio.fail_after(5):
+            assert len(await collect(runtime.function(lambda n: Table()), range(3))) == 3

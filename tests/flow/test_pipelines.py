@@ -115,3 +115,17 @@ async def test_items_pass_a_stream_in_the_order_of_entry_even_when_some_fail():
             assert await collect(stream, [[1]] * 9) == [{"y": n} for n in range(1, 10)]
     sums = [step["y"][0] for result in results if isinstance(result, list) for step in result]
     assert sums == list(itertools.accumulate(value for item in items for value in item or ()))
+
+
+async def test_each_takes_a_list_that_is_longer_than_the_queue():
+    async with fake_graph(max_queued=500) as (graph, _, runtime):
+        results = await runtime.pipeline(each(graph)).run([row(n) for n in range(3000)])
+    assert [result["y"][0, 0] for result in results] == list(range(0, 6000, 2))
+
+
+async def test_a_long_list_passes_a_stream_in_order():
+    async with asyncinfer.open_runtime() as runtime:
+        graph = await runtime.load(RUNNING_SUM)
+        async with graph.open_stream(state={"sum": "next"}) as stream:
+            results = await runtime.pipeline(each(stream)).run([[1]] * 600)
+    assert results == [{"y": n} for n in range(1, 601)]

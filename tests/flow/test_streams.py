@@ -161,3 +161,12 @@ async def test_overlap_prefixes_the_step_before_whatever_the_caller_does_to_its_
 def test_a_wrong_declaration_is_refused_at_the_open(declared):
     with asyncinfer.open_runtime() as runtime, pytest.raises(asyncinfer.InvalidInputError):
         runtime.load_sync(RUNNING_SUM).open_stream(**declared)
+
+
+async def test_a_stream_cannot_be_entered_twice_at_once():
+    async with asyncinfer.open_runtime() as runtime:
+        graph = await runtime.load(WINDOW)
+        async with graph.open_stream() as stream:
+            with pytest.raises(asyncinfer.InvalidStateError):
+                await stream.__aenter__()
+            assert await stream.step({"x": [[1]]}) == {"y": 1}
