@@ -109,6 +109,12 @@ ACCEPTED = {
         "s = SplitToSequence<axis=1, keepdims=0>(x) y = ConcatFromSequence<axis=0, new_axis=1>(s)",
     ),
     "static quantisation": (MATRIX, "q = QuantizeLinear(x, half) y = DequantizeLinear(q, half)"),
+    "quantised operators": (
+        MATRIX,
+        """z = Constant<value = uint8 {128}>() q = QuantizeLinear(x, half, z)
+        c = com.microsoft.QLinearConcat<axis=1>(half, z, q, half, z, q, half, z)
+        y = com.microsoft.QLinearAdd(c, half, z, c, half, z, half, z)""",
+    ),
     "classes": (
         MATRIX,
         f"""i = ArgMax<axis=1>(x) c = {ints(5, 6, 7, 8)}

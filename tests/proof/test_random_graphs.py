@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from asyncinfer._batching._proof import cost_follows_shapes, prove
 from tests.models import bare
 
-from .checks import assert_cuts_into, join, random_requests
+from .checks import assert_cuts_into, join, model_of, random_requests
 from .graphs import mutate, random_model
+from .test_operators import ACCEPTED, PRELUDE, REFUSED
 
 
 def check(model, length):
@@ -59,7 +60,8 @@ def test_mutated_graphs_get_a_verdict():
     outcomes = collections.Counter()
     for seed in range(400):
         rng = random.Random(seed)
-        model, _ = random_model(rng)
+        written = rng.choice([*ACCEPTED.values(), *REFUSED.values()])
+        model = random_model(rng)[0] if seed % 2 else model_of(written[-2], PRELUDE + written[-1])
         for _ in range(3):
             mutate(model, rng)
             proof = prove(model)

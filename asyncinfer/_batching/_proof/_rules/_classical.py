@@ -15,10 +15,17 @@ def _samples(x: Tensor, *columns: Size) -> Tensor:
     return x.with_shape((x.shape[0], *columns))
 
 
-@rule("TreeEnsembleClassifier LinearClassifier SVMClassifier", domain=ML)
+@rule("TreeEnsembleClassifier", domain=ML)
+def tree_classifier(node: Node) -> Result:
+    classes = node.get("classlabels_int64s") or node.get("classlabels_strings")
+    return [_samples(node[0]), _samples(node[0], len(classes))]
+
+
+@rule("LinearClassifier SVMClassifier", domain=ML)
 def classifier(node: Node) -> Result:
-    # The number of scores follows different conventions for two classes and for pairs of them.
-    return [_samples(node[0]), _samples(node[0], some_length())]
+    # The number of scores follows other conventions for a single hyperplane, and for an SVM.
+    planes = len(node.get("intercepts", ()))
+    return [_samples(node[0]), _samples(node[0], planes if planes > 1 else some_length())]
 
 
 @rule("TreeEnsemble TreeEnsembleRegressor", domain=ML)

@@ -34,6 +34,7 @@ def cast_like(node: Node) -> Result:
 )
 @rule("BiasGelu FastGelu", domain=MICROSOFT)
 @rule("QLinearAdd QLinearMul", domain=MICROSOFT, rows=(0, 3))
+@rule("QLinearWhere", domain=MICROSOFT, rows=(0, 1, 4))
 def broadcasting(node: Node) -> Result:
     return broadcast(*node.tensors())
 

@@ -6,7 +6,7 @@ import attrs
 
 from asyncinfer._model._proto import pb
 
-from .._node import ANY, Node, Result, rule
+from .._node import ANY, MICROSOFT, Node, Result, rule
 from .._sizes import (
     ROWS,
     Size,
@@ -116,6 +116,11 @@ def unsqueeze(node: Node) -> Result:
 @rule("Concat", rows=ANY)
 def concat(node: Node) -> Result:
     return concatenate(node.tensors(), node.get("axis", 1))
+
+
+@rule("QLinearConcat", domain=MICROSOFT, rows=ANY[2::3])
+def quantized_concat(node: Node) -> Result:
+    return concatenate([node[index] for index in range(2, len(node.inputs), 3)], node.get("axis"))
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
