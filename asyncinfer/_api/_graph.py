@@ -251,7 +251,7 @@ class Binding:
         self, *, after: Iterable[Any] = (), priority: float = 0, timeout: float | None = None
     ) -> dict[str, Any]:
         """`Graph.run` on the bound buffers."""
-        terms = self._terms._replace(priority=priority) if priority else self._terms
+        terms = self._endpoint.with_priority(self._terms, priority)
         answer: dict[str, Any] = await self._endpoint.call(
             self._inputs, terms, self._out, after, timeout
         )
@@ -268,7 +268,7 @@ class Binding:
         propagate: bool = True,
     ) -> Run:
         """`Graph.submit` on the bound buffers."""
-        terms = self._terms._replace(priority=priority) if priority else self._terms
+        terms = self._endpoint.with_priority(self._terms, priority)
         return self._endpoint.submit(
             nursery, self._inputs, terms, self._out, after, timeout, lane, propagate
         )

@@ -25,12 +25,18 @@ class _Interruption:
         # anyio knows its own cancellations by their message.
         return asyncio.CancelledError(*([] if self.message is None else [self.message]))
 
-    async def wait_out(self) -> None:
+    async def wait_out(self) -> asyncio.CancelledError | None:
+        """Wait until the task may leave, and return any cancellation that came meanwhile."""
         # The shield stops anyio from cancelling again on every turn of the loop. It does not
-        # stop Task.cancel(), hence the loop.
+        # stop Task.cancel(), which then wins: a cancel scope would swallow the first one.
+        later = None
         while self.woken is not None and not self.woken.done():
-            with anyio.CancelScope(shield=True), contextlib.suppress(asyncio.CancelledError):
-                await asyncio.shield(self.woken)
+            with anyio.CancelScope(shield=True):
+                try:
+                    await asyncio.shield(self.woken)
+                except asyncio.CancelledError as error:
+                    later = error
+        return later
 
 
 class AsyncioPort(LoopPort):
@@ -56,10 +62,16 @@ class AsyncioPort(LoopPort):
         waiter._asyncio_future_blocking = True
         try:
             yield waiter
-        except asyncio.CancelledError:
-            if waiter.interruption is not None:
-                yield from waiter.interruption.wait_out().__await__()
-            raise
+            return
+        except asyncio.CancelledError as error:
+            if waiter.interruption is None:
+                raise
+            first = error
+        # Outside the handler: anyio knows its own cancellation even as the context of another.
+        try:
+            raise (yield from waiter.interruption.wait_out().__await__()) or first
+        finally:
+            del first
 
     def interrupt(self, waiter: Waiter, message: object) -> bool:
         """`Future.cancel` for a waiter. On False, the task raises by itself once it is woken."""

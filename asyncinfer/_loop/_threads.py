@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from ._current import current_port
-from ._interrupts import uninterrupted
+from ._interrupts import CtrlCPutOff, uninterrupted
 from ._port import Departure, Waiter
 
 T = TypeVar("T")
@@ -31,14 +31,17 @@ def block(waiter: Waiter, publish: Callable[[], object], timeout: float | None =
     waiter.port = THREADS
     waiter.task = woken = threading.Lock()
     woken.acquire()
-    publish()
-    finished = False
+    published = finished = False
     try:
+        with CtrlCPutOff():
+            publish()
+            published = True
         limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         finished = woken.acquire(timeout=limit)
     finally:
-        if not finished:
-            departure = waiter.abandon()
+        if published and not finished:
+            with CtrlCPutOff():
+                departure = waiter.abandon()
             if departure is Departure.WHEN_WOKEN:
                 woken.acquire()
             finished = departure is Departure.TOO_LATE

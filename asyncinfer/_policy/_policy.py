@@ -240,7 +240,7 @@ class Policy:
                     continue
             work = lead.work * len(groups[0][1]) if len(groups) == 1 else padded_work(groups)
             decision = Decision(groups, way, work, way.curve.seconds(work))
-            if lead.divisible and work == lead.work:
+            if lead.divisible and merges and work == lead.work:
                 decision.part_rows = _part_rows(lead, longest)
             if not decision.part_rows:
                 decision.widen = alone and placement.wants_widening(way, work)

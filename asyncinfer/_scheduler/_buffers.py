@@ -30,8 +30,12 @@ class _Lease:
 
 def _owner(buffer: Any) -> int:
     """The same for a buffer and all views of it."""
-    while isinstance(base := getattr(buffer, "base", None), np.ndarray):
-        buffer = base
+    while isinstance(buffer, np.ndarray) and buffer.base is not None:
+        buffer = buffer.base
+        if isinstance(buffer, memoryview):
+            buffer = buffer.obj
+        elif not isinstance(buffer, np.ndarray):  # as_strided puts an object of its own between
+            buffer = getattr(buffer, "base", buffer)
     return id(buffer)
 
 
@@ -44,21 +48,18 @@ class BufferPool:
         self._idle: dict[Hashable, list[tuple[Any, int]]] = {}
         self._idle_bytes = 0
 
-    def leases_of(self, values: Iterable[Any]) -> list[object]:
+    def leases_of(self, values: Iterable[Any], depth: int = 2) -> list[object]:
+        """Two levels deep is a sequence in a dict of inputs."""
         if not self.leased:
             return []
         leases: list[object] = []
         for value in values:
-            if isinstance(value, dict | list | tuple):
+            if reference := self.leased.get(_owner(value)):
+                leases.append(reference())
+            elif depth and isinstance(value, list | tuple | dict):
                 items = value.values() if isinstance(value, dict) else value
-                leases += [self._lease_of(item) for item in items if hasattr(item, "shape")]
-            else:
-                leases.append(self._lease_of(value))
+                leases += self.leases_of(items, depth - 1)
         return leases
-
-    def _lease_of(self, value: Any) -> object:
-        reference = self.leased.get(_owner(value))
-        return reference and reference()
 
     @contextlib.contextmanager
     def allocate(

@@ -71,7 +71,7 @@ def _may_inline(request: Request) -> bool:
     program = request.kind.program
     account = program.account
     return (
-        program.runs_inline
+        request.kind.runs_inline
         and not (account.queued or account.work_in_flight or program.hooks.observers)
         and program.scheduler.policy.free_threads > 0
     )
@@ -93,12 +93,13 @@ def _run_inline(request: Request) -> bool:
     kind = request.kind
     program, tally = kind.program, kind.tally
     scheduler = program.scheduler
-    with scheduler.lock:
-        if program.closed_because or program.drained:
-            return False
-        program.busy += 1
-    answered = False
-    try:
+    entered = answered = False
+    try:  # from here, since Ctrl-C can come as the lock is released
+        with scheduler.lock:
+            if program.closed_because or program.drained:
+                return False
+            program.busy += 1
+            entered = True
         call = Call(1, kind.terms.options)
         started = monotonic()
         request.answer = program.compute_inline(request, call)
@@ -110,8 +111,8 @@ def _run_inline(request: Request) -> bool:
         pass
     finally:
         with scheduler.lock:
-            program.busy -= 1
-            tally.engine_calls += 1
+            program.busy -= entered
+            tally.engine_calls += entered
             if answered:
                 tally.admitted += 1
                 tally.completed += 1

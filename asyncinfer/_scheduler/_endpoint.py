@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 from .._loop import uninterrupted
 from ..backends import RunOptions
 from ._calling import prepare, settled, settled_in_time, time_limit, timed_out
-from ._fences import Fence
+from ._fences import flattened
 from ._lanes import Lane
 from ._program import Program
 from ._request import PLAIN, Extras, Request, Terms
-from ._runs import Run, producers
+from ._runs import Run, arm, producers
 from ._statistics import Tally
 from ._supervisor import Supervisor, as_fences, supervise
 
@@ -41,9 +41,10 @@ class Endpoint(Generic[P]):
     ) -> Terms:
         if outputs is None and out is None and options is None and priority == 0:
             return PLAIN
-        if not math.isfinite(priority):
-            raise ValueError(f"priority must be a finite number, got {priority}")
-        return self.program.terms(inputs, outputs, out, priority, options)
+        return self.program.terms(inputs, outputs, out, _checked(priority), options)
+
+    def with_priority(self, terms: Terms, priority: float) -> Terms:
+        return terms._replace(priority=_checked(priority)) if priority else terms
 
     @uninterrupted
     async def call(
@@ -84,11 +85,12 @@ class Endpoint(Generic[P]):
     def call_sync(
         self, inputs: Any, terms: Terms, out: Out, after: Any, timeout: float | None
     ) -> Any:
-        if after:
-            started = monotonic()
-            Fence.all(after).wait_sync(timeout=timeout)
-            timeout = timeout and timeout - (monotonic() - started)
-        request = self.program.request(inputs, terms)
+        program = self.program
+        request = None if after else program.known(inputs, terms)
+        if request is None:
+            if after or producers(inputs):
+                return self._call_sync_after_fences(inputs, terms, out, after, timeout)
+            request = program.request(inputs, terms)
         if out:
             self._attach(request, out)
         if not settled_in_time(request, timeout):
@@ -96,6 +98,21 @@ class Endpoint(Generic[P]):
         if request.error is not None:
             raise request.error
         return request.answer
+
+    def _call_sync_after_fences(
+        self, inputs: Any, terms: Terms, out: Out, after: Any, timeout: float | None
+    ) -> Any:
+        run = Run(self.program, inputs, terms, out, flattened([after]), defer=False)
+        try:
+            arm([run], math.inf if timeout is None else monotonic() + timeout)
+            if not run._settles_within(timeout):
+                raise timed_out(self.program.name, timeout)
+        finally:
+            run.cancel()
+            run._settles_within(None)
+        if run._error is not None:
+            raise run._error
+        return run._answer_on_host()
 
     def _attach(self, request: Request, out: Mapping[str, Any]) -> None:
         extras = request.extras = request.extras or Extras()
@@ -152,3 +169,9 @@ class Endpoint(Generic[P]):
     def release(self) -> None:
         """The second half, which blocks until the engines have stopped."""
         self.scheduler.lifetimes.release_when_drained(list(self.programs))
+
+
+def _checked(priority: float) -> float:
+    if not math.isfinite(priority):
+        raise ValueError(f"priority must be a finite number, got {priority}")
+    return priority

@@ -63,6 +63,9 @@ class Engines:
         self._candidates = [c.route if isinstance(c, Engine) else c for c in candidates]
         self._engines = {c.route: c for c in candidates if isinstance(c, Engine)}
         self.first = next(iter(self._engines.values())).session
+        self.has_device = any(
+            "device" in engine.backend.info.memory_types for engine in self._engines.values()
+        )
         self.placement = Placement(list(self._engines), widest=threads, predictable=predictable)
 
     def statuses(self) -> tuple[BackendStatus, ...]:
@@ -155,16 +158,17 @@ class Engines:
         batch.engine_calls += 1
         try:
             values = self._call(route, inputs, outputs, call, batch)
+            compared = zip(outputs, expected, values, strict=True)
+            differing = [name for name, ours, theirs in compared if not close_enough(ours, theirs)]
         except Exception as error:
             if not call.stopped:
                 self._take_out(route, error)
             return
-        for name, ours, theirs in zip(outputs, expected, values, strict=True):
-            if not close_enough(ours, theirs):
-                route.refuse(f"its {name!r} differed from that of {batch.route.name}")
-                logger.info("%s: passing over %s: %s", self._model, route.name, route.reason)
-                return
-        route.agreed()
+        if differing:
+            route.refuse(f"its {differing[0]!r} differed from that of {batch.route.name}")
+            logger.info("%s: passing over %s: %s", self._model, route.name, route.reason)
+        else:
+            route.agreed()
 
     def widen(self, route: Route) -> bool:
         return self._engines[route].session.widen()

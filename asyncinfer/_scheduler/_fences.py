@@ -106,20 +106,19 @@ class Fence:
 
     def wait_sync(self, *, timeout: float | None = None) -> None:
         """`wait` for a plain thread. Raises `TimeoutError` after `timeout` seconds."""
-        waiter = _FenceWaiter(self)
-        if not block(waiter, waiter.subscribe, timeout):
+        if not self._settles_within(timeout):
             raise TimeoutError(f"{self!r} was not settled within {timeout} s")
         self._check()
 
     @staticmethod
     def all(*fences: Fence | Iterable[Fence]) -> Fence:
         """A fence that is signalled when all of these are, and breaks as soon as one does."""
-        return _Join(_flattened(fences), needs_all=True)
+        return _Join(flattened(fences), needs_all=True)
 
     @staticmethod
     def any(*fences: Fence | Iterable[Fence]) -> Fence:
         """A fence that is signalled when one of these is, and breaks only when all do."""
-        members = _flattened(fences)
+        members = flattened(fences)
         if not members:
             raise ValueError("Fence.any needs at least one fence")
         return _Join(members, needs_all=False)
@@ -137,6 +136,10 @@ class Fence:
         waiter.port = port
         waiter.subscribe()
         await port.park(waiter)
+
+    def _settles_within(self, timeout: float | None) -> bool:
+        waiter = _FenceWaiter(self)
+        return block(waiter, waiter.subscribe, timeout)
 
     def _check(self) -> None:
         if self._state is not FenceState.SIGNALLED:
@@ -223,13 +226,14 @@ class _Join(Fence):
     def _member_settled(self, member: Fence) -> None:
         state, cause = member._state, member._cause
         with LOCK:
-            if self._state is not FenceState.PENDING:
+            if not self._unsettled:
                 return
             self._unsettled -= 1
             self._first_failure = self._first_failure or cause
             decisive = (state is FenceState.SIGNALLED) != self._needs_all
             if self._unsettled and not decisive:
                 return
+            self._unsettled = 0  # decided, so that no other thread's member can overtake this one
         if state is not FenceState.SIGNALLED and self._first_failure is not None:
             state, cause = FenceState.FAILED, self._first_failure
         if self._settle(state, cause):
@@ -239,7 +243,7 @@ class _Join(Fence):
                 other._unsubscribe(self._member_settled)
 
 
-def _flattened(fences: Iterable[Any]) -> list[Fence]:
+def flattened(fences: Iterable[Any]) -> list[Fence]:
     members: dict[Fence, None] = {}
     for item in fences:
         for fence in item if isinstance(item, Iterable) else (item,):

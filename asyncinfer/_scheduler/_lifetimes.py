@@ -6,6 +6,7 @@ engines released, since an engine that is freed in mid-call takes the process wi
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -75,7 +76,9 @@ class Lifetimes:
         program.drained = True
         self._changed.notify_all()
         if not closing:
-            self._scheduler.workers.start_errand(lambda: self._release(program))
+            # With no thread to be had, it is released when the runtime closes.
+            with contextlib.suppress(RuntimeError):
+                self._scheduler.workers.start_errand(lambda: self._release(program))
 
     def _release(self, program: Program) -> None:
         with program.release_lock:

@@ -40,6 +40,8 @@ _describe = attrgetter("__class__", "shape", "dtype")
 
 
 class ModelProgram(Program):
+    reads_devices = True
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -53,6 +55,7 @@ class ModelProgram(Program):
         self.signature = signature
         self.engines = engines
         self.runs_inline = cost_follows_shapes and engines.first.runs_inline
+        self.has_device = engines.has_device
         self._all_outputs = tuple(signature.output_by_name)
         self.row_axes = batching.row_axes
         self._verdict = batching.verdict

@@ -25,6 +25,8 @@ class Program(abc.ABC):
 
     Attributes:
         runs_inline: Whether a request that is known to be short may run on its caller's thread.
+        has_device: Whether it can leave an output in a device's memory.
+        reads_devices: Whether it takes such an output as it is.
         costly: Whether requests take long enough for their deadlines to be worth finding out.
         waiting: Its requests that wait on fences.
         busy: Workers, errands and inline calls that are using its engines.
@@ -36,6 +38,8 @@ class Program(abc.ABC):
 
     always_borrows = False
     runs_inline = False
+    has_device = False
+    reads_devices = False
 
     def __init__(
         self, name: str, scheduler: Scheduler, account: Account, placement: Placement

@@ -58,6 +58,8 @@ class Kind(Bucket):
         self.form = form
         # Where its shared inputs are among a request's values.
         self.shared_at = tuple(map(names.index, form.shared)) if form else ()
+        # A copy to or from a device waits for it, which the loop must not.
+        self.runs_inline = program.runs_inline and not (self.prefers or terms.keep_on_device)
         self.tally: Tally = program.part_tally if terms.is_part else program.tally
 
 

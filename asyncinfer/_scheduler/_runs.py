@@ -15,7 +15,7 @@ from typing import Any
 
 import attrs
 
-from .._loop import Departure, in_thread
+from .._loop import Departure, in_thread, uninterrupted
 from .._tensors import DeviceTensor
 from ._fences import LOCK, Fence, FenceState, broken, cascade, hand_over
 from ._program import Program
@@ -45,9 +45,11 @@ class Run(Fence):
         "_error",
         "_fences",
         "_inputs",
+        "_kept",
         "_label",
         "_linked",
         "_made",
+        "_out",
         "_program",
         "_request",
         "_stopped_as",
@@ -66,7 +68,9 @@ class Run(Fence):
     ) -> None:
         """`defer` says that more fences will be added before it is armed."""
         super().__init__()
-        self._fences = dict.fromkeys([*fences, *producers(inputs)])
+        sources = producers(inputs)
+        self._fences = dict.fromkeys([*fences, *sources])
+        self._out = out
         self._inputs = dict(inputs) if type(inputs) is dict else inputs
         self._terms = terms
         self._made: Request | None = None
@@ -75,13 +79,15 @@ class Run(Fence):
         elif not isinstance(inputs, Run | PendingOutput):
             program.check_unread(inputs)
         self._label = next(_labels)
-        self._linked: tuple[str, ...] = ()
+        self._linked: tuple[str, ...] = ()  # outputs that other runs may read
+        self._kept: tuple[str, ...] = ()  # those of them that are left on a device for that
         self._answer: Any = None
         self._error: BaseException | None = None
         self._stopped_as: tuple[FenceState, BaseException | None, BaseException] | None = None
         self._unsignalled = 0
 
-        leases = program.hooks.pool.leases_of((inputs, out))
+        # A pending output may be a pooled buffer that its run fills.
+        leases = program.hooks.pool.leases_of((inputs, out, *(run._out for run in sources)))
         request = Request(program.unread, (), Extras(out, leases, copy_context(), self._label))
         request.port, request.task = _RUNS, self
         self._request: Request | None = request
@@ -127,12 +133,16 @@ class Run(Fence):
     async def _outcome(self) -> Any:
         if self._error is not None:
             raise self._error
-        answer = self._answer
-        kept = [n for n in self._terms.keep_on_device if n in self._linked]
-        kept = [n for n in kept if isinstance(answer[n], DeviceTensor)]
-        if not kept:
-            return answer
-        return answer | await in_thread(lambda: {name: answer[name].numpy() for name in kept})
+        return await in_thread(self._answer_on_host) if self._kept else self._answer
+
+    def _answer_on_host(self) -> Any:
+        if not self._kept:
+            return self._answer
+        return {name: self._output_on_host(name) for name in self._answer}
+
+    def _output_on_host(self, name: Any) -> Any:
+        value = self._answer[name]
+        return value.numpy() if name in self._kept and isinstance(value, DeviceTensor) else value
 
     def _arm(self, deadline: float) -> None:
         """In a cascade: start it as soon as its fences allow."""
@@ -169,14 +179,14 @@ class Run(Fence):
         extras = request.extras if request else None
         if request is None or extras is None or extras.context is None:
             return
-        if self._linked and any(route.slots for route in program.placement.routes):
-            self._linked = tuple(name for name in self._linked if name not in (extras.out or ()))
-            kept = (*self._terms.keep_on_device, *self._linked)
+        if self._linked and program.has_device:
+            self._kept = tuple(name for name in self._linked if name not in (self._out or ()))
+            kept = (*self._terms.keep_on_device, *self._kept)
             self._terms = self._terms._replace(keep_on_device=kept)
         made = self._made
         if made is None or made.kind.terms != self._terms or made.kind.program is not program:
             try:
-                inputs = _resolved(self._inputs)
+                inputs = _resolved(self._inputs, _value if program.reads_devices else _host_value)
                 made = extras.context.copy().run(program.request, inputs, self._terms)
             except Exception as error:
                 self._stop(FenceState.FAILED, error, error)
@@ -187,6 +197,7 @@ class Run(Fence):
             extras.follows = tuple(fence._label for fence in self._fences if isinstance(fence, Run))
         hand_over(program.scheduler.release, (request, made))
 
+    @uninterrupted
     def _stop(self, state: FenceState, cause: BaseException | None, error: BaseException) -> None:
         """End it early, unless it has ended already."""
         with LOCK:
@@ -240,18 +251,24 @@ def producers(inputs: Any) -> list[Run]:
     ]
 
 
-def _resolved(inputs: Any) -> Any:
+def _resolved(inputs: Any, value_of: Callable[[Any], Any]) -> Any:
     if isinstance(inputs, PendingOutput | Run) or not producers(inputs):
-        return _value(inputs)
+        return value_of(inputs)
     if isinstance(inputs, Mapping):
-        return {name: _value(member) for name, member in inputs.items()}
-    return type(inputs)(map(_value, inputs))
+        return {name: value_of(member) for name, member in inputs.items()}
+    return type(inputs)(map(value_of, inputs))
 
 
 def _value(member: Any) -> Any:
     if isinstance(member, PendingOutput):
         return member.run._answer[member.name]
     return member._answer if isinstance(member, Run) else member
+
+
+def _host_value(member: Any) -> Any:
+    if isinstance(member, PendingOutput):
+        return member.run._output_on_host(member.name)
+    return member._answer_on_host() if isinstance(member, Run) else member
 
 
 def arm(runs: Iterable[Run], deadline: float) -> None:

@@ -10,12 +10,13 @@ A request is settled exactly once: by its batch, by `withdraw` or by `evict`, wh
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
-from .._errors import OverloadedError
+from .._errors import AsyncInferError, OverloadedError
 from .._loop import Departure, Port
 from .._policy import Policy
 from ._hooks import Hooks
@@ -50,16 +51,16 @@ class Scheduler:
     def _redirect(self, request: Request) -> Request:
         """Refuse a request, or move it on if it was made for a model that was just swapped out."""
         program = request.kind.program
-        if program.closed_because:
-            raise program.closed_error()
-        if program.account.queued >= program.account.room:
-            program.tally.rejected += 1
+        live = self.lifetimes.live(program)
+        # The parts of one divided request must not crowd out other callers.
+        if live.account.queued - live.part_tally.queued >= live.account.room:
+            live.tally.rejected += 1
             raise OverloadedError(
-                f"{program.name}: {program.account.room:,} requests are queued, which is max_queued"
+                f"{live.name}: {live.account.room:,} requests are queued, which is max_queued"
             )
-        inputs = dict(zip(request.kind.names, request.values, strict=True))
-        successor = self.lifetimes.live(program)
-        request.kind = successor.request(inputs, request.kind.terms).kind
+        if live is not program:
+            inputs = dict(zip(request.kind.names, request.values, strict=True))
+            request.kind = live.request(inputs, request.kind.terms).kind
         return request
 
     def _summon_for(self, request: Request) -> None:
@@ -67,8 +68,11 @@ class Scheduler:
             if self.policy.wants_worker:
                 self.workers.summon()
         except RuntimeError:  # the process may start no more threads
-            if not request.kind.account.work_in_flight:
+            account = request.kind.account
+            if not account.work_in_flight:
                 self.policy.withdraw(request.kind, request, SETTLED)
+                if not account.queued:  # forget its line, so that the next request summons again
+                    self.policy.evict(account, SETTLED)
                 request.kind.tally.failed += 1
                 raise
 
@@ -99,9 +103,10 @@ class Scheduler:
                     if kind.account.queued >= kind.account.room:
                         kind.tally.admitted -= 1
                         self._redirect(request)
+                        kind.tally.admitted += 1
                     if self.policy.add(kind, request):
                         self._summon_for(request)
-                except (OverloadedError, RuntimeError) as error:
+                except (AsyncInferError, RuntimeError) as error:
                     request.place, request.error = SETTLED, error
                     refused.append(request)
                     self.lifetimes.check_drained(kind.program)
@@ -174,5 +179,6 @@ class Scheduler:
         by_port: dict[Port, list[Request]] = {}
         for request in requests:
             by_port.setdefault(request.port, []).append(request)
-        for port, alike in by_port.items():
-            port.wake(alike)
+        with contextlib.ExitStack() as waking:  # one port's fault must not strand the others
+            for port, alike in by_port.items():
+                waking.callback(port.wake, alike)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -29,23 +30,33 @@ class Server:
             del batch  # a sleeping worker must not keep anyone's arrays
 
     def _pull(self) -> Batch | None:
+        scheduler = self._scheduler
         while True:
-            with self._scheduler.lock:
-                self._scheduler.workers.looking -= 1
-                try:
-                    while (batch := self._dispatch()) is None:
-                        if self._scheduler.lifetimes.closed or not self._scheduler.workers.sleep(
-                            self._scheduler.policy.shelf.due_at
-                        ):
+            with scheduler.lock:
+                scheduler.workers.looking -= 1
+                while True:
+                    try:
+                        if (batch := self._dispatch()) is not None:
+                            return batch
+                        until = scheduler.policy.shelf.due_at
+                    except Exception as error:
+                        logger.exception("the scheduler failed; so do the requests in its queues")
+                        if evicted := self._evict_all(error):
                             break
-                    return batch
-                except Exception as error:
-                    logger.exception("the scheduler failed; so do the requests in its queues")
-                    evicted = []
-                    for program in self._scheduler.lifetimes.programs:
-                        evicted += self._scheduler.evict(program, _translated(program, error))
-                    self._scheduler.workers.looking += 1
-            self._scheduler.deliver(evicted)
+                        until = inf  # a lasting fault must not keep this worker spinning
+                    if scheduler.lifetimes.closed or not scheduler.workers.sleep(until):
+                        return None
+                scheduler.workers.looking += 1
+            self._deliver(evicted, None)
+            del evicted
+
+    def _evict_all(self, error: Exception) -> list[Request]:
+        scheduler = self._scheduler
+        evicted = []
+        for program in scheduler.lifetimes.programs:
+            evicted += scheduler.evict(program, _translated(program, error))
+            scheduler.lifetimes.check_drained(program)
+        return evicted
 
     def _dispatch(self) -> Batch | None:
         now = monotonic()
@@ -54,7 +65,12 @@ class Server:
             program = requests[0].kind.program
             # Until the batch is made, an error here leaves the requests where `evict` finds them.
             parts = program.divide(requests[0], decision.part_rows) if decision.part_rows else []
-            batch = Batch(decision.groups, decision, now)
+            try:
+                batch = Batch(decision.groups, decision, now)
+            except Exception:
+                if not parts:
+                    self._scheduler.policy.finished(decision, None, now)
+                raise
             program.account.in_hand.clear()
             for kind, requests in batch.groups:
                 kind.tally.running += len(requests)
@@ -98,6 +114,11 @@ class Server:
                 self.settle(batch, answers, error)
             batch = self._regroup(halves.pop(), decision)
         self.settle(batch, answers, error, ends=whole)
+        if batch is not whole:
+            # The guilty callers' errors keep this frame, which must not keep the others' arrays.
+            whole.requests.clear()
+            decision.groups.clear()
+            del batch, answers
 
     def _compute(self, batch: Batch) -> list[Any]:
         answers = batch.program.compute(batch)
@@ -156,6 +177,9 @@ class Server:
                 self._finish(ends, answers or [], now)
             elif batch is not None:
                 self._scheduler.lifetimes.check_drained(batch.program)
+        self._deliver(ended, batch)
+
+    def _deliver(self, ended: list[Request], batch: Batch | None) -> None:
         try:
             self._scheduler.deliver(ended, batch)
         except Exception:

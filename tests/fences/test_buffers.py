@@ -103,3 +103,36 @@ def test_memory_that_a_backend_lacks_is_unsupported():
             pass
         with pytest.raises(asyncinfer.InvalidInputError):
             runtime.allocate(-1, "f4")
+
+
+def reused(runtime, buffer):
+    with runtime.allocate(buffer.shape, buffer.dtype) as other:
+        return address(other) == address(buffer)
+
+
+async def test_a_filled_buffer_is_held_by_the_run_that_reads_it_as_a_pending_output():
+    async with fake_graph() as (graph, _, runtime), anyio.create_task_group() as tasks:
+        ready = asyncinfer.Event()
+        with runtime.allocate((1, 2), np.float32) as middle:
+            first = graph.submit(tasks, row(1), out={"y": middle})
+            graph.submit(tasks, {"x": first["y"]}, after=[ready])
+        await first.wait()
+        assert not reused(runtime, middle)
+        ready.signal()
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda buffer: np.lib.stride_tricks.sliding_window_view(buffer, 2),
+        lambda buffer: np.asarray(memoryview(buffer)),
+        lambda buffer: {"sequence": [buffer]},
+    ],
+)
+async def test_a_run_holds_a_buffer_however_it_was_given(disguise):
+    async with asyncinfer.open_runtime() as runtime, anyio.create_task_group() as tasks:
+        ready = asyncinfer.Event()
+        with runtime.allocate(8, np.float32) as buffer:
+            runtime.function(len).submit(tasks, disguise(buffer), after=[ready])
+        assert not reused(runtime, buffer)
+        ready.signal()
