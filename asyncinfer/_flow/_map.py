@@ -24,7 +24,7 @@ from ._starters import Slot, Starter
 
 # How long feeding or consuming may go on before other tasks get a turn.
 TURN_SECONDS = 0.001
-MOST_AT_ONCE = 256
+FIRST_AT_ONCE, MOST_AT_ONCE = 4, 256
 
 
 class Mappable(abc.ABC):
@@ -158,10 +158,15 @@ class Results:
         self._result_bell.ring()
 
     async def _feed_all(self, source: Source) -> None:
-        turn_ends = 0.0
-        while (room := await self._room()) and (items := await source.pull(room)):
+        turn_ends, most = 0.0, FIRST_AT_ONCE
+        while (room := await self._room()) and (items := await source.pull(min(room, most))):
+            started = monotonic()
             await self._enter(items)
-            if monotonic() > turn_ends:
+            now = monotonic()
+            # Items that need converting enter fewer at a time, so that none holds the loop.
+            slow = now - started > 2 * TURN_SECONDS
+            most = max(len(items) // 2, 1) if slow else min(most + len(items), MOST_AT_ONCE)
+            if now > turn_ends:
                 await current_port().checkpoint()
                 turn_ends = monotonic() + TURN_SECONDS
 
@@ -195,7 +200,7 @@ class Results:
             window = self._window or self._starter.window()
             self._refill_at = window - max(window // 4, 1)
             if len(self._in_flight) < window:
-                return min(window - len(self._in_flight), MOST_AT_ONCE)
+                return window - len(self._in_flight)
             await self._room_bell.wait()
         return 0
 

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import anyio
 import pytest
@@ -209,3 +210,26 @@ async def test_results_of_any_type_are_delivered():
     async with asyncinfer.open_runtime() as runtime:
         with anyio.fail_after(5):
             assert len(await collect(runtime.function(lambda n: Table()), range(3))) == 3
+
+
+@on_each_loop
+async def test_other_tasks_get_turns_while_items_are_slow_to_convert():
+    turns, converted_in = 0, []
+
+    class Slow:
+        def __array__(self, dtype=None, copy=None):
+            converted_in.append(turns)
+            time.sleep(0.002)
+            return row(1)["x"]
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            await anyio.sleep(0)
+            turns += 1
+
+    async with fake_graph() as (graph, _, _), anyio.create_task_group() as tasks:
+        tasks.start_soon(count_turns)
+        await collect(graph, [Slow()] * 40, window=40)
+        tasks.cancel_scope.cancel()
+    assert max(map(converted_in.count, converted_in)) <= 8
