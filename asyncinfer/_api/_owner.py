@@ -37,6 +37,8 @@ class Owner:
         self._loads: set[Call] = set()
         self._changed = threading.Condition()
         self._closed_because: str | None = None
+        # Apart from `_changed`, which a loop takes: a backend may be slow to close.
+        self._closing_backends = threading.Lock()
         self._forked = False
         _open.add(self)
 
@@ -165,6 +167,7 @@ class Owner:
             scheduler.lifetimes.end_workers()
         with self._changed:
             self._changed.wait_for(lambda: not self._loads)
+        with self._closing_backends:
             self.hooks.pool.clear()
             while self._backends:
                 self._backends.popitem()[1].close()

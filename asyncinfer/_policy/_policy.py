@@ -301,5 +301,6 @@ def _part_rows(bucket: Bucket, duration: float) -> int:
     curve = placement.ways[0].curve
     if curve.seconds(bucket.work) > 2 * duration:
         rows = min(rows, max(curve.longest_work(duration) // bucket.row_work, 1))
-        rows = max(rows, min(bucket.rows // MOST_PARTS, placement.max_rows))
+    # Cutting holds the scheduler's lock. Parts that are still over `max_rows` are cut in turn.
+    rows = max(rows, bucket.rows // MOST_PARTS)
     return rows if rows < bucket.rows else 0

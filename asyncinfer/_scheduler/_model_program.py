@@ -129,7 +129,8 @@ class ModelProgram(Program):
                 family=family,
                 rows=form.rows,
                 work=form.work,
-                divisible=plan.proved and form.rows > 1 and not terms.is_part,
+                divisible=plan.proved
+                and form.rows > (self.placement.max_rows if terms.is_part else 1),
             )
             self._shared_bytes += sum(value.nbytes for value in form.shared.values())
         if len(self._kinds) >= KINDS_REMEMBERED or self._shared_bytes > SHARED_BYTES_REMEMBERED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -58,7 +59,9 @@ def queue_parts(scheduler: Scheduler, whole: Batch, parts: list[Request]) -> Non
     (request,) = whole.requests
     port = _Parts(scheduler, whole, parts)
     whole.call.on_stop(port.stop)
+    # Just ahead of the whole's siblings, if it is a part itself, so that they are cut one by one.
+    arrived = math.nextafter(request.arrived, -math.inf)
     for part in parts:
-        part.port, part.arrived = port, request.arrived
+        part.port, part.arrived = port, arrived
         part.kind.tally.admitted += 1
         scheduler.policy.add(part.kind, part)

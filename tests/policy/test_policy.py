@@ -199,3 +199,12 @@ def test_a_device_works_beside_the_cpu_unless_waiting_for_it_is_quicker(cpu_seco
     calls = since(graph, 4)
     assert sum(bool(call.decision.way.route.slots) for call in calls) > 1900
     assert any(not call.decision.way.route.slots for call in calls) == uses_cpu
+
+
+def test_a_request_is_not_divided_once_a_probe_has_refuted_the_proof():
+    simulation = Simulation(threads=1)
+    graph = SimulatedGraph(simulation, lambda work, _: 0.001 * work, batches=False)
+    graph.placement.max_rows = 2
+    simulation.send(graph.bucket(rows=10))
+    simulation.run(until=1)
+    assert [call.decision.work for call in graph.calls] == [10]

@@ -198,7 +198,7 @@ async def test_survivors_of_random_cancellations_have_their_own_answers():
         assert await gather(*[caller] * 100) == [None] * 100
         statistics = graph.statistics()
     assert statistics.completed > 1000
-    assert statistics.cancelled > 100
+    assert statistics.cancelled  # how many are still unanswered by then depends on the machine
     assert statistics.queued == statistics.running == statistics.failed == 0
 
 

@@ -136,8 +136,25 @@ async def test_the_parts_of_a_divided_request_do_not_fill_the_queue():
         assert graph.statistics().completed == 3
 
 
+async def test_a_request_is_cut_a_few_parts_at_a_time(monkeypatch):
+    monkeypatch.setattr("asyncinfer._policy._policy.MOST_PARTS", 8)
+    big = np.arange(2000, dtype=np.float32).reshape(-1, 2)
+    async with asyncinfer.open_runtime(threads=1) as runtime:
+        graph = await runtime.load(NEGATE, batching=IN_PAIRS)
+        program, calls = graph._endpoint.program, []
+        run = program.engines.run
+        program.engines.run = lambda inputs, *rest: (
+            calls.append((len(inputs["x"]), program.account.queued)) or run(inputs, *rest)
+        )
+        assert np.array_equal((await graph.run({"x": big}))["y"], -big)
+    rows, queued = np.max(calls, axis=0)
+    assert rows == 2
+    assert queued < 50
+
+
 @on_each_loop
-async def test_divided_requests_under_cancels_swaps_and_a_close():
+async def test_divided_requests_under_cancels_swaps_and_a_close(monkeypatch):
+    monkeypatch.setattr("asyncinfer._policy._policy.MOST_PARTS", 4)
     rng = np.random.default_rng(0)
     async with asyncinfer.open_runtime(threads=2) as runtime:
         graph = await runtime.load(NEGATE, batching=IN_PAIRS)
@@ -225,3 +242,47 @@ async def test_a_binding_refuses_a_priority_that_cannot_be_ordered():
         with pytest.raises(ValueError, match="finite"):
             await graph.bind(row(1), {}).run(priority=float("nan"))
         assert [r["y"][0, 0] for r in await run_all(graph, [row(1)])] == [2]
+
+
+async def test_statistics_do_not_wait_for_a_backend_to_close():
+    fake, closing, go, waits = doubler(), threading.Event(), threading.Event(), []
+    fake.close = lambda: (closing.set(), waits.append(go.wait(PATIENCE)))
+    async with fake_graph(fake) as (_, _, runtime), anyio.create_task_group() as tasks:
+        tasks.start_soon(runtime.aclose)
+        await until(closing.is_set)
+        runtime.statistics()
+        go.set()
+    assert waits == [True]
+
+
+async def test_a_swap_with_no_thread_to_free_the_old_model_strands_nobody(monkeypatch):
+    def no_threads(*_):
+        raise RuntimeError("can't start new thread")
+
+    async with fake_graph() as (graph, fake, _), anyio.create_task_group() as tasks:
+        with fake.hold():
+            run = graph.submit(tasks, row(1), timeout=PATIENCE)
+            await fake.wait_for_calls()
+            await graph.swap(fake.model)
+            monkeypatch.setattr("asyncinfer._scheduler._workers._start", no_threads)
+        assert (await run.result())["y"][0, 0] == 2
+
+
+async def test_a_fault_in_waking_one_kind_of_caller_strands_no_other():
+    class BrokenPort:
+        def wake(self, _):
+            raise ZeroDivisionError
+
+    async with fake_graph(batching=AT_ONCE) as (graph, fake, _):
+        await teach(graph)
+        program = graph._endpoint.program
+        async with anyio.create_task_group() as tasks:
+            with fake.hold():
+                graph.submit(tasks, row(0))
+                await fake.wait_for_calls(len(fake.calls) + 1)
+                request = program.request(row(1))
+                request.port = BrokenPort()
+                program.scheduler.admit(request)
+                run = graph.submit(tasks, row(2))
+                await until(lambda: graph.statistics().queued == 2)
+        assert (await run.result())["y"][0, 0] == 4
