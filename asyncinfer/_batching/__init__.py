@@ -2,17 +2,21 @@
 
 from ._declaration import Batching, BatchingVerdict
 from ._merger import Merger
+from ._packing import RECORD, Packing
 from ._plan import Findings, Form, Plan, plan_batching
 from ._proof import cost_follows_shapes, prove
-from ._rows import join_parts, slice_rows
+from ._rows import Uncut, join_parts, slice_rows
 
 __all__ = [
+    "RECORD",
     "Batching",
     "BatchingVerdict",
     "Findings",
     "Form",
     "Merger",
+    "Packing",
     "Plan",
+    "Uncut",
     "cost_follows_shapes",
     "join_parts",
     "plan_batching",

@@ -13,7 +13,7 @@ from .._errors import BatchingError, RunError
 from .._tensors import Value
 from .._values import close_enough
 from ._plan import Plan
-from ._rows import Group, merge, padded_lengths, row_count, split
+from ._rows import Group, Uncut, merge, padded_lengths, row_count
 from ._trimming import Trim, learn_trim
 
 Engine: TypeAlias = Callable[[dict[str, Value]], list[Value]]
@@ -51,21 +51,24 @@ class Merger:
     def max_requests(self) -> int:
         return 1 if self.refutation else 1024 if self._probed else PROBE_REQUESTS
 
+    def trusts(self, outputs: Sequence[str]) -> bool:
+        """Whether a probe has confirmed that these outputs can come from a merged call."""
+        return not self.refutation and not any(map(self._probes_due.get, outputs))
+
     def run(
         self, groups: Sequence[Group], outputs: Sequence[str], engine: Engine
-    ) -> tuple[list[Result], bool]:
-        """Each request's result, and whether they came from just one call of `engine`."""
+    ) -> list[Result] | Uncut:
+        """Each request's result: still uncut, if they came from just one call of `engine`."""
         lengths = [form.lengths for form, _ in groups]
         padded = len(set(lengths)) > 1
         trims = self._known_trims(groups, outputs, lengths) if padded else {}
-        trusted = not self.refutation and not any(map(self._probes_due.get, outputs))
-        if trusted and trims is not None:
+        if trims is not None and self.trusts(outputs):
             values = engine(merge(self.plan, groups))
             try:
-                return self._split(groups, outputs, values, trims), True
+                return self._split(groups, outputs, values, trims)
             except _RefutedError:
                 pass  # these shapes are new: the probe learns them, or says what is wrong
-        return self._probe(groups, outputs, engine, padded), False
+        return self._probe(groups, outputs, engine, padded)
 
     def _known_trims(
         self, groups: Sequence[Group], outputs: Sequence[str], lengths: list[tuple[int, ...]]
@@ -84,22 +87,17 @@ class Merger:
         outputs: Sequence[str],
         values: list[Value],
         trims: dict[str, Trim],
-    ) -> list[Result]:
+    ) -> Uncut:
         rows = sum([form.rows * len(requests) for form, requests in groups])
-        results: list[Result] = []
+        columns = {}
         for name, value in zip(outputs, values, strict=True):
             axis, trim = self.plan.layout.outputs[name], trims.get(name)
             if axis is not None and row_count(value, axis) != rows:
                 raise _RefutedError(f"output {name!r} does not have its {rows} rows on axis {axis}")
             if trim is not None and not trim.fits(value, axis, padded_lengths(groups)):
                 raise _RefutedError(_cannot_trim(name))
-            parts = split(value, axis, groups, trim.axes if trim else {})
-            if results:
-                for result, part in zip(results, parts, strict=True):
-                    result[name] = part
-            else:
-                results = [{name: part} for part in parts]
-        return results
+            columns[name] = value, axis, trim.axes if trim else {}
+        return Uncut(groups, columns)
 
     def _probe(
         self, groups: Sequence[Group], outputs: Sequence[str], engine: Engine, padded: bool
@@ -120,7 +118,7 @@ class Merger:
         try:
             trims = self._learn_trims(groups, outputs, alone) if padded else {}
             merged = self._try(groups, engine, requests[0])
-            self._compare(alone, self._split(groups, outputs, merged, trims))
+            self._compare(alone, self._split(groups, outputs, merged, trims).cut())
         except RunError:
             return alone
         except _RefutedError as refutation:

@@ -5,10 +5,12 @@ Requests come in groups of one form, so nearly all of the work is done once for 
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from .._tensors import Array, Value
@@ -19,6 +21,9 @@ Group: TypeAlias = tuple[Form, Sequence[tuple[Value, ...]]]
 
 # Above this, the copy outweighs the cost for each array, and should not hold the GIL.
 SMALL_ARRAY_BYTES = 16 << 10
+# Up to these, cutting up a batch takes under a millisecond.
+QUICK_PIECES = 2048
+QUICK_BYTES = 1 << 20
 
 
 def padded_lengths(groups: Sequence[Group]) -> tuple[int, ...]:
@@ -43,19 +48,34 @@ def merge(plan: Plan, groups: Sequence[Group]) -> dict[str, Value]:
 
 
 def _concatenate(arrays: list[Any], axis: int) -> Array:
-    """`np.concatenate` for arrays of one shape. Joining their bytes is several times quicker."""
+    if arrays[0].nbytes > SMALL_ARRAY_BYTES:
+        return np.concatenate(arrays, axis)
+    return fold(stack(arrays), axis)
+
+
+def stack(arrays: list[Any]) -> Array:
+    """`np.stack`. Joining the bytes of small arrays is several times quicker."""
     first: Array = arrays[0]
-    if first.nbytes > SMALL_ARRAY_BYTES or first.dtype.kind not in "biufc":
-        return np.concatenate(arrays, axis)
-    try:
-        data = bytearray().join(arrays)
-    except TypeError:  # one of them is not contiguous
-        return np.concatenate(arrays, axis)
-    shape = first.shape
-    stacked = np.frombuffer(data, first.dtype).reshape(len(arrays), *shape)
+    if first.nbytes <= SMALL_ARRAY_BYTES and first.dtype.kind in "biufc":
+        with contextlib.suppress(TypeError):  # one of them is not contiguous
+            data = bytearray().join(arrays)
+            return np.frombuffer(data, first.dtype).reshape(len(arrays), *first.shape)
+    return np.concatenate(arrays).reshape(len(arrays), *first.shape)
+
+
+def fold(stacked: Array, axis: int) -> Array:
+    """From one entry for each request to one batch, with their rows along `axis`."""
+    count, *shape = stacked.shape
     if axis:
-        stacked = stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
-    return stacked.reshape(*shape[:axis], -1, *shape[axis + 1 :])
+        stacked = stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, stacked.ndim))
+    return stacked.reshape(*shape[:axis], count * shape[axis], *shape[axis + 1 :])
+
+
+def unfold(batch: Array, axis: int, count: int) -> Array:
+    """The reverse of `fold`, as a view."""
+    shape = batch.shape
+    stacked = batch.reshape(*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
+    return stacked.transpose(axis, *range(axis), *range(axis + 1, stacked.ndim))
 
 
 def _pad(block: Array, axis: int, length: int, fill: Array) -> Array:
@@ -77,7 +97,42 @@ def row_count(value: Value, axis: int) -> int | None:
     return value.shape[axis] if isinstance(value, np.ndarray) and axis < value.ndim else None
 
 
-def split(
+@attrs.frozen
+class Uncut:
+    """The outputs of a merged call, each with its batch axis and its trims.
+
+    Attributes:
+        ready: Values that are cut already, one for each request.
+    """
+
+    groups: Sequence[Group]
+    outputs: Mapping[str, tuple[Value, int | None, Mapping[int, int]]]
+    ready: Mapping[str, list[Value]] = attrs.field(factory=dict)
+
+    @property
+    def is_quick_to_cut(self) -> bool:
+        pieces = len(self.outputs) * sum([len(requests) for _, requests in self.groups])
+        size = sum([getattr(value, "nbytes", 0) for value, _, _ in self.outputs.values()])
+        copied_whole = [axis for _, axis, _ in self.outputs.values() if axis is None]
+        return pieces <= QUICK_PIECES and size <= QUICK_BYTES and not copied_whole
+
+    def cut(self) -> list[dict[str, Value]]:
+        """Each request's result."""
+        results: list[dict[str, Value]] = []
+        columns = {
+            name: _split(value, axis, self.groups, trims)
+            for name, (value, axis, trims) in self.outputs.items()
+        }
+        for name, parts in (*columns.items(), *self.ready.items()):
+            if results:
+                for result, part in zip(results, parts, strict=True):
+                    result[name] = part
+            else:
+                results = [{name: part} for part in parts]
+        return results
+
+
+def _split(
     value: Value, axis: int | None, groups: Sequence[Group], trims: Mapping[int, int]
 ) -> list[Value]:
     """Each request's own copy of its part of one output. `trims` maps axes to padding groups."""
@@ -94,10 +149,7 @@ def split(
         block = value if len(groups) == 1 else _cut(value, axis, start, stop)
         for trimmed, group in trims.items():
             block = _cut(block, trimmed, 0, form.lengths[group])
-        shape = block.shape
-        block = block.reshape(*shape[:axis], len(requests), rows, *shape[axis + 1 :])
-        if axis:
-            block = block.transpose(axis, *range(axis), *range(axis + 1, block.ndim))
+        block = unfold(block, axis, len(requests))
         parts += map(np.ndarray.copy, block)
     return parts
 

@@ -83,7 +83,7 @@ class RequestStarter(Starter):
                     program, program.inputs_from(slot.item), terms
                 )
                 request.port, request.task, slot.request = self, slot, request
-                program.scheduler.admit(request)
+                program.scheduler.admit_soon(request)
             except Exception as error:
                 slot.error, slot.request = error, None
                 self.finished([slot])

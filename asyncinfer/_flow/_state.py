@@ -12,7 +12,7 @@ import numpy as np
 from .._errors import InvalidInputError
 from .._signature import Signature
 from .._tensors import Array, Feature, Value, shape_text
-from .._values import clean
+from .._values import check_size, clean
 
 
 class Wiring:
@@ -114,6 +114,7 @@ class Wiring:
             chunk = self.clean_chunk(name, chunk)
             if tail is None:
                 tail = np.zeros((*chunk.shape[:-1], size), chunk.dtype)
+        check_size(self.signature.model, repr(name), chunk.nbytes)
         try:
             return np.concatenate((tail, chunk), -1)
         except ValueError:

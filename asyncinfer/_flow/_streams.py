@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+from .._batching import RECORD
 from .._errors import ClosedError, InvalidInputError, InvalidStateError
 from .._loop import uninterrupted
 from .._scheduler import (
@@ -20,6 +21,7 @@ from .._scheduler import (
     Event,
     FenceState,
     ModelProgram,
+    Request,
     prepare,
     settled,
     time_limit,
@@ -33,6 +35,8 @@ from ._state import Wiring
 
 # Steps run one at a time, so a map only needs the next few at hand.
 WINDOW = 4
+# From this many requests in a batch, carrying bytes is quicker than carrying arrays.
+WORTH_PACKING = 8
 
 
 class Stream(Mappable):
@@ -47,6 +51,9 @@ class Stream(Mappable):
         self._program: ModelProgram | None = None
         self._carried: dict[str, Value] | None = None  # constants and state; None before step one
         self._tails: dict[str, Array] = {}
+        # In a crowd, the state and the tails are in `_record` instead, for this kind of request.
+        self._packed: Any = None
+        self._record = b""
         self._stepping = False
         self._next_steps: OrderedDict[Event, None] = OrderedDict()
 
@@ -64,12 +71,12 @@ class Stream(Mappable):
     @property
     def state(self) -> dict[str, Any]:
         """A copy of the state, by input name. It can be the `initial` of another stream."""
-        carried = self._carried or self._wiring.start({})
+        carried = self._unpacked()[0] or self._wiring.start({})
         return {name: copy.deepcopy(carried[name]) for name, _ in self._wiring.links}
 
     def reset(self) -> None:
         """Start again from the first state, with zeros for the overlap."""
-        self._carried, self._tails = None, {}
+        self._carried, self._tails, self._packed = None, {}, None
 
     @uninterrupted
     async def step(
@@ -85,44 +92,90 @@ class Stream(Mappable):
             priority: Higher goes first.
             timeout: Seconds after which it raises `TimeoutError`.
         """
-        wiring = self._wiring
         if timeout is not None:
-            with time_limit(wiring.signature.model, timeout):
+            with time_limit(self._wiring.signature.model, timeout):
                 return await self.step(inputs, priority=priority)
         if self._stepping:
             await self._wait_for_earlier_steps()
         self._stepping = True
         try:
-            program, tails = self._program, self._tails
+            program, kind = self._program, self._packed
             if program is None:
-                raise ClosedError(f"{wiring.signature.model}: the stream is not open")
+                raise ClosedError(f"{self._wiring.signature.model}: the stream is not open")
             if type(inputs) is not dict:
                 inputs = self._as_dict(inputs)
-            carried = self._carried or wiring.start(inputs)
-            feeds = inputs | carried
-            if len(feeds) != len(inputs) + len(carried):
-                raise self._clash(inputs, carried)
-            for name, size in wiring.overlap:
-                if name in inputs:
-                    feeds[name] = wiring.overlapped(name, size, tails.get(name), inputs[name])
-            terms = self._endpoint.terms(priority=priority) if priority else PLAIN
-            request = program.known(feeds, terms) or await prepare(program, feeds, terms)
+            values = None
+            if kind is not None and not priority and program.last_batch_size > 1:
+                values = kind.packing.step(inputs, self._record)
+            if values is None:
+                return await self._step_with_arrays(program, inputs, priority)
+            request = program.request_of(kind, values)
             await settled(request)
             if request.error is not None:
                 raise request.error
-
             outputs: dict[str, Any] = request.answer
-            if self._tails is tails:  # or else it was reset meanwhile
-                self._carried = carried
-                for name, output in wiring.links:
-                    carried[name] = outputs[output]
-                for name, size in wiring.overlap:
-                    tails[name] = feeds[name][..., -size:]
-            for output in wiring.state_outputs:
-                del outputs[output]
+            self._record = outputs.pop(RECORD)
             return outputs
         finally:
             self._let_next_step_go()
+
+    async def _step_with_arrays(
+        self, program: ModelProgram, inputs: dict[str, Any], priority: float
+    ) -> dict[str, Any]:
+        self._unpack()
+        wiring, tails = self._wiring, self._tails
+        carried = self._carried or wiring.start(inputs)
+        feeds = inputs | carried
+        if len(feeds) != len(inputs) + len(carried):
+            raise self._clash(inputs, carried)
+        for name, size in wiring.overlap:
+            if name in inputs:
+                feeds[name] = wiring.overlapped(name, size, tails.get(name), inputs[name])
+        terms = self._endpoint.terms(priority=priority) if priority else PLAIN
+        request = program.known(feeds, terms) or await prepare(program, feeds, terms)
+        await settled(request)
+        if request.error is not None:
+            raise request.error
+
+        outputs: dict[str, Any] = request.answer
+        if self._tails is tails:  # or else it was reset meanwhile
+            self._carried = carried
+            for name, output in wiring.links:
+                carried[name] = outputs[output]
+            for name, size in wiring.overlap:
+                tails[name] = feeds[name][..., -size:]
+            if program.last_batch_size >= WORTH_PACKING and not priority and request.kind.form:
+                self._pack(program, request, inputs, feeds, carried)
+        for output in wiring.state_outputs:
+            del outputs[output]
+        return outputs
+
+    def _pack(
+        self,
+        program: ModelProgram,
+        request: Request,
+        inputs: dict[str, Any],
+        feeds: dict[str, Value],
+        carried: dict[str, Value],
+    ) -> None:
+        wiring = self._wiring
+        if any(carried[name].shape != feeds[name].shape for name, _ in wiring.links):
+            return
+        kind = program.packed(request, tuple(inputs), wiring.links, wiring.overlap)
+        # Inputs that need converting would be unpacked again at every step.
+        if kind is not None and kind.packing is not None and kind.packing.step(inputs, b""):
+            self._packed, self._record = kind, kind.packing.pack(carried, self._tails)
+
+    def _unpack(self) -> None:
+        if self._packed is not None:
+            self._carried, self._tails = self._unpacked()
+            self._packed = None
+
+    def _unpacked(self) -> tuple[dict[str, Value] | None, dict[str, Array]]:
+        if self._packed is None or self._carried is None:
+            return self._carried, self._tails
+        carried, tails = self._packed.packing.unpack(self._record)
+        return self._carried | carried, tails
 
     def _as_dict(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from math import inf
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import anyio
@@ -18,12 +17,7 @@ from ._port import Departure, LoopPort, Waiter
 
 @attrs.frozen
 class _Interruption:
-    message: object
     woken: asyncio.Future[None] | None
-
-    def error(self) -> asyncio.CancelledError:
-        # anyio knows its own cancellations by their message.
-        return asyncio.CancelledError(*([] if self.message is None else [self.message]))
 
     async def wait_out(self) -> asyncio.CancelledError | None:
         """Wait until the task may leave, and return any cancellation that came meanwhile."""
@@ -43,23 +37,33 @@ class AsyncioPort(LoopPort):
     def __init__(self) -> None:
         super().__init__()
         self._loop = asyncio.get_running_loop()
+        # A task asks what woke it for its result, and asks a real future the most quickly.
+        self._done = self._loop.create_future()
+        self._done.set_result(None)
+        self._resuming = False
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback)
 
     def _resume(self, waiters: Iterator[Waiter]) -> None:
-        for waiter in waiters:
-            waiter.context.run(waiter.task, waiter)
+        done = self._done
+        self._resuming = True
+        try:
+            for waiter in waiters:
+                waiter.context.run(waiter.task, done)
+        finally:
+            self._resuming = False
 
     def is_current(self) -> bool:
-        # Trio's guest mode runs its tasks on an asyncio loop.
-        return asyncio._get_running_loop() is self._loop and sniffio.thread_local.name != "trio"
+        # Asking for the running loop costs a system call before Python 3.12. Trio's guest mode
+        # runs its tasks on an asyncio loop.
+        on_this_loop = self._resuming or asyncio._get_running_loop() is self._loop
+        return on_this_loop and sniffio.thread_local.name != "trio"
 
     @types.coroutine
     def park(self, waiter: Waiter) -> Generator[Any, None, None]:
         waiter._loop = self._loop
-        waiter._asyncio_future_blocking = True
         try:
             yield waiter
             return
@@ -80,17 +84,20 @@ class AsyncioPort(LoopPort):
         departure = waiter.abandon()
         if departure is Departure.TOO_LATE:
             return False
-        self._loop.call_soon(waiter.task, waiter, context=waiter.context)
+        cancelled = self._loop.create_future()
+        cancelled.cancel(message)  # anyio knows its own cancellations by their message
+        self._loop.call_soon(waiter.task, cancelled, context=waiter.context)
         woken = None
         if departure is Departure.WHEN_WOKEN:
             woken = self._loop.create_future()
             waiter.task = lambda _: woken.set_result(None)
-        waiter.interruption = _Interruption(message, woken)
+        waiter.interruption = _Interruption(woken)
         return True
 
-    def checkpoint(self) -> Awaitable[None]:
-        return asyncio.sleep(0)
+    @types.coroutine
+    def checkpoint(self) -> Generator[Any, None, None]:
+        yield  # all that `asyncio.sleep(0)` does, two frames down
 
-    def time_left(self, thorough: bool) -> float:
+    def time_left(self) -> float:
         # asyncio's own timeouts cannot be seen, but anyio's can.
-        return anyio.current_effective_deadline() - self._loop.time() if thorough else inf
+        return anyio.current_effective_deadline() - self._loop.time()

@@ -34,6 +34,7 @@ class Bell(Waiter):
             self._parked = parks = not self._rung
             self._rung = False
         if parks:
+            self.rearm()
             await port.park(self)
 
     def abandon(self) -> Departure:

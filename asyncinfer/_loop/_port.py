@@ -25,16 +25,17 @@ class Departure(enum.Enum):
 class Waiter:
     """What a task or a thread parks on.
 
-    To asyncio it is a future-like object. That saves a future and a callback for each request,
-    and lets `abandon` run at the very moment of a cancellation, as it does on trio.
+    To trio it has the abort function, and to asyncio it is a future-like object. That saves a
+    future and a callback for each request, and on both `abandon` runs at the very moment of a
+    cancellation.
     """
 
-    __slots__ = ("_asyncio_future_blocking", "_loop", "context", "interruption", "port", "task")
+    # A waiter is made for every request, so what has a usual value is not set until it differs.
+    _asyncio_future_blocking = True
+    interruption: Any = None
 
-    _asyncio_future_blocking: bool
     _loop: Any
     context: Context
-    interruption: Any
     port: Any
     task: Any
 
@@ -42,14 +43,17 @@ class Waiter:
         """The caller was cancelled. Runs on the caller's thread, and must not block."""
         raise NotImplementedError
 
-    def add_done_callback(self, resume: Callable[[Waiter], object], context: Context) -> None:
-        self.task = resume
-        self.context = context
+    def rearm(self) -> None:
+        """Call it before parking on the same waiter a second time."""
+        self._asyncio_future_blocking = True
         self.interruption = None
 
-    def result(self) -> None:
-        if self.interruption is not None:
-            raise self.interruption.error()
+    def add_done_callback(self, resume: Callable[[Any], object], context: Context) -> None:
+        self.task = resume
+        self.context = context
+
+    def abort(self, raise_cancel: Callable[[], object]) -> Any:
+        return self.port.interrupt(self, raise_cancel)
 
     def done(self) -> bool:
         return self.interruption is not None
@@ -71,11 +75,12 @@ class LoopPort(abc.ABC):
 
     def __init__(self) -> None:
         self.passing_checkpoint = 0  # callers who mean to run on the loop itself next
-        self._finished: deque[Sequence[Waiter]] = deque()
+        self._finished: deque[tuple[Sequence[Waiter], Callable[[], None] | None]] = deque()
         self._signalled = False
 
-    def wake(self, waiters: Sequence[Waiter]) -> None:
-        self._finished.append(waiters)
+    def wake(self, waiters: Sequence[Waiter], first: Callable[[], None] | None = None) -> None:
+        """`first` is called on the loop, before any of them resumes. It must not raise."""
+        self._finished.append((waiters, first))
         if not self._signalled:
             self._signalled = True
             self._call_soon(self._drain)
@@ -84,11 +89,15 @@ class LoopPort(abc.ABC):
         # Cleared first, so that whatever arrives from here on signals again.
         self._signalled = False
         for _ in range(len(self._finished)):
-            waiters = iter(self._finished.popleft())
+            waiters, first = self._finished.popleft()
+            remaining = iter(waiters)
             try:
-                self._resume(waiters)
+                if first is not None:
+                    first()
+                    first = None
+                self._resume(remaining)
             except BaseException:  # Ctrl-C in one task must not strand the rest
-                self.wake(list(waiters))
+                self.wake(list(remaining), first)
                 raise
 
     @abc.abstractmethod
@@ -111,8 +120,5 @@ class LoopPort(abc.ABC):
         """Let other tasks run, and raise if cancelled."""
 
     @abc.abstractmethod
-    def time_left(self, thorough: bool) -> float:
-        """Seconds until the caller is cancelled: `-inf` if it is already, `inf` if unknown.
-
-        Unless `thorough`, a loop on which it is dear to find out may answer `inf`.
-        """
+    def time_left(self) -> float:
+        """Seconds until the caller is cancelled: `-inf` if it is already, `inf` if unknown."""

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from math import inf
 from typing import NoReturn
 
+import outcome
 import sniffio
 import trio
 from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
@@ -28,29 +29,29 @@ class TrioPort(LoopPort):
 
     def _resume(self, waiters: Iterator[Waiter]) -> None:
         for waiter in waiters:
-            reschedule(waiter.task)
+            if waiter.interruption is None:
+                reschedule(waiter.task)
+            else:
+                reschedule(waiter.task, outcome.capture(waiter.interruption))
 
     def is_current(self) -> bool:
         return sniffio.thread_local.name == "trio" and current_trio_token() is self._token
 
-    async def park(self, waiter: Waiter) -> None:
-        def abort(raise_cancel: Callable[[], NoReturn]) -> Abort:
-            if waiter.interruption is not None:  # Ctrl-C on top of a cancellation
-                return Abort.FAILED
-            departure = waiter.abandon()
-            if departure is Departure.WHEN_WOKEN:
-                waiter.interruption = raise_cancel
-            return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
-
+    def park(self, waiter: Waiter) -> Awaitable[None]:
         waiter.task = current_task()
-        waiter.interruption = None
-        await wait_task_rescheduled(abort)
-        if waiter.interruption is not None:
-            waiter.interruption()
+        return wait_task_rescheduled(waiter.abort)
+
+    def interrupt(self, waiter: Waiter, raise_cancel: Callable[[], NoReturn]) -> Abort:
+        if waiter.interruption is not None:  # Ctrl-C on top of a cancellation
+            return Abort.FAILED
+        departure = waiter.abandon()
+        if departure is Departure.WHEN_WOKEN:
+            waiter.interruption = raise_cancel
+        return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
 
     def checkpoint(self) -> Awaitable[None]:
         return trio.lowlevel.checkpoint()
 
-    def time_left(self, thorough: bool) -> float:
+    def time_left(self) -> float:
         deadline = trio.current_effective_deadline()
         return inf if deadline == inf else deadline - trio.current_time()

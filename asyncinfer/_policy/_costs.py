@@ -13,7 +13,7 @@ from collections import Counter, deque
 from math import inf
 
 # What scheduling adds to every call. It is why batches pay for the smallest models.
-CALL_OVERHEAD = 50e-6
+CALL_OVERHEAD = 200e-6
 SAMPLES_KEPT = 6
 SAMPLES_TO_TRUST = 3
 # A larger batch has to beat a smaller one by this much: it makes its members wait longer.

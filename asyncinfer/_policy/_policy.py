@@ -30,6 +30,8 @@ STARVED_AFTER_CALLS = 16
 STARVED_AFTER_SECONDS = 0.25
 # Below this, a second worker costs more to wake than it saves.
 WORTH_SHARING = 200e-6
+SHORT_BATCH = 0.01
+CROWD_MEMORY = 0.98
 CALM_CALLS_TO_WIDEN = 2
 MOST_PARTS = 1024
 
@@ -88,6 +90,12 @@ class Policy:
         if account.entry is None or -line.priority < account.entry[0]:
             self._enter(account, line.priority)
         return True
+
+    def add_alike(self, bucket: Bucket, tickets: list[Any]) -> None:
+        """Queue requests that have no deadlines."""
+        self.add(bucket, tickets[0])
+        bucket.tickets.extend(tickets[1:])
+        bucket.account.queued += len(tickets) - 1
 
     def withdraw(self, bucket: Bucket, ticket: Ticket, new_place: object) -> None:
         """Take a queued or shelved request out."""
@@ -273,9 +281,20 @@ class Policy:
         """The most work for a batch: what pays, but no more than one worker's share of it all."""
         curve = way.curve
         limit = curve.next_work(duration, lead.work, waiting)
-        if curve.seconds(waiting) - curve.fixed_seconds() > WORTH_SHARING:
+        account = lead.account
+        divisible_seconds = curve.seconds(waiting) - curve.fixed_seconds()
+        crowd = waiting + account.work_in_flight
+        account.usual_crowd = max(crowd, int(account.usual_crowd * CROWD_MEMORY))
+        if divisible_seconds > WORTH_SHARING:
+            # Callers who have just been answered are on their way back. Short batches that leave
+            # them out of the count would be halved again at every round.
+            crowd = crowd if divisible_seconds > SHORT_BATCH else account.usual_crowd
             workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
-            limit = min(limit, (waiting + lead.account.work_in_flight) * 9 // (8 * workers))
+            limit = min(limit, -(-crowd // workers))
+        if 0 < limit < waiting and len(lead) * lead.work == waiting:
+            # Equal batches, a little over the limit if need be, and no call for the last few.
+            batches = -(-waiting * 8 // (limit * 9))
+            limit = min(-(-len(lead) // batches) * lead.work, limit * 9 // 8)
         return limit
 
     def _reserve(self, decision: Decision, account: Account) -> None:
@@ -292,7 +311,8 @@ class Policy:
 
 def note_alone(bucket: Bucket, seconds: float) -> None:
     """Falls at once and rises slowly, so one preempted call changes little."""
-    bucket.alone_seconds = min(seconds, bucket.alone_seconds * 1.25)
+    highest = bucket.alone_seconds * 1.25
+    bucket.alone_seconds = seconds if seconds < highest else highest
 
 
 def _part_rows(bucket: Bucket, duration: float) -> int:

@@ -12,8 +12,6 @@ from typing import Any
 import anyio
 
 from .._loop import LoopPort, block, current_port, in_thread
-from .._policy import note_alone
-from ..backends import Call
 from ._program import Program
 from ._request import PLAIN, Request, Terms
 
@@ -39,97 +37,68 @@ async def prepare(program: Program, inputs: Any, terms: Terms = PLAIN) -> Reques
     return program.request(inputs, terms)
 
 
-def settled(request: Request) -> Awaitable[None]:
-    """Send a request, and wait until its `answer` or `error` is set. Await it at once."""
+def settled(request: Request, timed: bool = False) -> Awaitable[None]:
+    """Send a request, and wait until its `answer` or `error` is set. Await it at once.
+
+    `timed` says that the caller is known to have a deadline.
+    """
     port = request.port = current_port()
-    if not request.kind.account.queued and _beats_a_hop(request, port):
+    program = request.kind.program
+    scheduler = program.scheduler
+    # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
+    # it would change nothing: one that runs out of time is taken out of the queue anyway.
+    if not (program.costly or timed) and (scheduler.arrivals or program.account.queued):
+        scheduler.admit_soon(request)
+        return port.park(request)
+    if _may_inline(request, port.passing_checkpoint + 1, scheduler.workers.hop_seconds):
         return _run_after_checkpoint(request, port)
     return _park(request, port)
 
 
 def _park(request: Request, port: LoopPort) -> Awaitable[None]:
-    program = request.kind.program
-    left = port.time_left(program.costly)
-    if left == inf:
-        program.scheduler.admit(request)
-    elif left == -inf:
-        program.scheduler.reserve(request)  # never queued: parking raises the cancellation
+    scheduler = request.kind.program.scheduler
+    left = port.time_left()
+    if left == -inf:
+        scheduler.reserve(request)  # never queued: parking raises the cancellation
     else:
         request.deadline = monotonic() + left
-        program.scheduler.admit(request)
+        scheduler.admit(request)
     return port.park(request)
 
 
-def _beats_a_hop(request: Request, port: LoopPort) -> bool:
-    """Callers who come together would share one hop, so all their costs count against it."""
+def _may_inline(request: Request, crowd: int, seconds: float) -> bool:
+    """Whether this many callers could run on their own thread within `seconds`, and may."""
     kind = request.kind
-    hop_seconds = kind.program.scheduler.workers.hop_seconds
-    return kind.alone_seconds * (port.passing_checkpoint + 1) < hop_seconds and _may_inline(request)
-
-
-def _may_inline(request: Request) -> bool:
-    program = request.kind.program
-    account = program.account
+    program = kind.program
+    account = kind.account
     return (
-        request.kind.runs_inline
+        kind.alone_seconds * crowd < seconds
+        and kind.alone_seconds * program.last_batch_size < seconds
+        and kind.runs_inline
         and not (account.queued or account.work_in_flight or program.hooks.observers)
         and program.scheduler.policy.free_threads > 0
     )
 
 
 async def _run_after_checkpoint(request: Request, port: LoopPort) -> None:
-    # The checkpoint also shows whether other callers are arriving in this turn of the loop.
+    # The checkpoint also shows whether others are arriving in this turn of the loop. They would
+    # share one hop, so all their costs count against it.
     port.passing_checkpoint += 1
     try:
         await port.checkpoint()
     finally:
         port.passing_checkpoint -= 1
-    if not (_beats_a_hop(request, port) and _run_inline(request)):
+    program = request.kind.program
+    if program.account.queued or not program.run_inline(request):
         await _park(request, port)
-
-
-def _run_inline(request: Request) -> bool:
-    """False if it has to go to a worker after all, which is also where errors are dealt with."""
-    kind = request.kind
-    program, tally = kind.program, kind.tally
-    scheduler = program.scheduler
-    entered = answered = False
-    try:  # from here, since Ctrl-C can come as the lock is released
-        with scheduler.lock:
-            if program.closed_because or program.drained:
-                return False
-            program.busy += 1
-            entered = True
-        call = Call(1, kind.terms.options)
-        started = monotonic()
-        request.answer = program.compute_inline(request, call)
-        seconds = monotonic() - started
-        if kind.terms.fills:
-            program.fill(request, request.answer)
-        answered = True
-    except Exception:
-        pass
-    finally:
-        with scheduler.lock:
-            program.busy -= entered
-            tally.engine_calls += entered
-            if answered:
-                tally.admitted += 1
-                tally.completed += 1
-                tally.run_seconds += seconds
-                program.placement.routes[0].calls += 1
-                note_alone(kind, call.seconds or seconds)
-            scheduler.lifetimes.check_drained(program)
-    return answered
 
 
 def settled_in_time(request: Request, timeout: float | None) -> bool:
     """`settled` for a plain thread. False if `timeout` passed first."""
-    short = request.kind.alone_seconds < min(
-        LONGEST_INLINE_ON_A_THREAD, inf if timeout is None else timeout
-    )
-    if short and _may_inline(request) and _run_inline(request):
-        return True
+    program = request.kind.program
+    longest = LONGEST_INLINE_ON_A_THREAD
     if timeout is not None:
-        request.deadline = monotonic() + timeout
-    return block(request, partial(request.kind.program.scheduler.admit, request), timeout)
+        request.deadline, longest = monotonic() + timeout, min(longest, timeout)
+    if _may_inline(request, 1, longest) and program.run_inline(request):
+        return True
+    return block(request, partial(program.scheduler.admit, request), timeout)

@@ -67,7 +67,7 @@ class Endpoint(Generic[P]):
             await settled(request)
         else:
             with time_limit(program.name, timeout):
-                await settled(request)
+                await settled(request, timed=True)
         if request.error is not None:
             raise request.error
         return request.answer
@@ -156,6 +156,8 @@ class Endpoint(Generic[P]):
             self.program = program
 
     def tally(self) -> Tally:
+        if self.scheduler.arrivals:
+            self.scheduler.admit_arrivals()
         total = Tally()
         with self.scheduler.lock:
             for tally in (self._past, *(program.tally for program in self.programs)):

@@ -28,7 +28,7 @@ class BackendStatus:
         state: `"serving"`; `"on trial"` while its answers are compared with the first backend's;
             `"resting"` after a failure, until it is tried again; or `"passed over"`.
         reason: Why it is resting or passed over.
-        calls: The engine calls that it has answered.
+        calls: The engine calls that workers have made on it.
     """
 
     name: str

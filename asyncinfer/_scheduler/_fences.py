@@ -136,6 +136,9 @@ class Fence:
         waiter.port = port
         waiter.subscribe()
         await port.park(waiter)
+        if self.state is not FenceState.SIGNALLED:
+            # Whatever broke it may have cancelled this task as well, and that comes first.
+            await port.checkpoint()
 
     def _settles_within(self, timeout: float | None) -> bool:
         waiter = _FenceWaiter(self)

@@ -45,9 +45,7 @@ class FunctionProgram(Program):
             if len(self._kinds) >= KINDS_REMEMBERED:
                 self._kinds = {}
             kind = self._kinds[terms] = Kind(self, terms, family=self if self._batched else None)
-        hooks = self.hooks
-        extras = self.extras((inputs,)) if hooks.leased or hooks.observers else None
-        return Request(kind, (inputs, copy_context()), extras)
+        return self.request_of(kind, (inputs, copy_context()))
 
     def terms(
         self,

@@ -88,8 +88,8 @@ class Lifetimes:
 
     def refuse(self, programs: Iterable[Program], reason: str) -> list[Request]:
         """Take no more work for these, and fail what has not started. `deliver` those after."""
-        ended: list[Request] = []
         with self._scheduler.lock:
+            ended = self._scheduler.collect()
             programs = [program for program in programs if not program.closed_because]
             for program in programs:
                 program.closed_because = reason
@@ -104,6 +104,7 @@ class Lifetimes:
             calls = [batch.call for program in programs for batch in program.batches]
             for program in programs:
                 self.check_drained(program)
+        self._scheduler.admit_arrivals()  # other graphs' requests, which still need a worker
         for call in calls:
             call.stop()
         return ended

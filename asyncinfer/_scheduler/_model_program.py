@@ -9,17 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
-from .._batching import BatchingVerdict, Findings, Merger, join_parts, slice_rows
+from .._batching import BatchingVerdict, Findings, Merger, Packing, Uncut, join_parts, slice_rows
 from .._errors import InvalidInputError
-from .._policy import Account, Route
+from .._policy import Account, Route, note_alone
 from .._signature import Signature
 from .._tensors import DeviceTensor, Value, shape_text
-from ..backends import Call, RunOptions
+from ..backends import RunOptions
 from ._engines import Engines
 from ._hooks import logger
 from ._program import Program
@@ -35,6 +36,9 @@ SLOW_TO_CONVERT = 1 << 20
 # A call this long, or with this much data, leaves a peak in the engine's pools.
 HUGE_SECONDS = 0.25
 HUGE_BYTES = 32 << 20
+
+T = TypeVar("T")
+Pairs = tuple[tuple[str, T], ...]
 
 _describe = attrgetter("__class__", "shape", "dtype")
 
@@ -61,7 +65,9 @@ class ModelProgram(Program):
         self._verdict = batching.verdict
         self._merger = Merger(batching.plan) if batching.plan else None
         self._kinds: dict[Hashable, Kind] = {}
+        self._last: tuple[str, object, object, Kind] = "", None, None, self.unread
         self._shared_bytes = 0
+        self._inline: set[Request] = set()
         if self._merger is not None:
             self.placement.max_requests = self._merger.max_requests
             self.placement.max_rows = self._merger.plan.declaration.max_size or 1 << 62
@@ -75,21 +81,32 @@ class ModelProgram(Program):
 
     def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
         try:
-            if len(inputs) == 1:
-                ((name, value),) = inputs.items()
+            # Most models have one input, and most requests are like the last.
+            name, shape, dtype, kind = self._last
+            value = inputs.get(name)
+            if (
+                type(value) is ndarray
+                and value.shape == shape
+                and value.dtype is dtype
+                and len(inputs) == 1
+                and kind.terms is terms
+            ):
                 values: tuple[Value, ...] = (value,)
-                kind = self._kinds[terms, name, _describe(value)]
             else:
                 values = (*inputs.values(),)
                 kind = self._kinds[terms, *inputs, *map(_describe, values)]
                 if kind.shared_at:
-                    kind = self._kinds[kind, *[values[at].tobytes() for at in kind.shared_at]]
+                    kind = self._kinds[_shared_key(kind, values)]
+                elif len(values) == 1:
+                    self._last = kind.names[0], values[0].shape, values[0].dtype, kind
         except (AttributeError, KeyError, TypeError):
             return None
+        request = Request()
+        request.kind, request.values, request.place = kind, values, None
         hooks = self.hooks
-        return Request(
-            kind, values, self.extras(values) if hooks.leased or hooks.observers else None
-        )
+        if hooks.leased or hooks.observers:
+            request.extras = self.extras(values)
+        return request
 
     def request(self, inputs: Any, terms: Terms = PLAIN) -> Request:
         request = self.known(inputs, terms)
@@ -99,14 +116,13 @@ class ModelProgram(Program):
         values = tuple(cleaned.values())
         descriptions = [_describe(v) if hasattr(v, "shape") else _work(v) for v in values]
         key: Hashable = (terms, *cleaned, *descriptions)
-        if not all(type(value) is np.ndarray and value.dtype != object for value in values):
+        if not all(type(value) is ndarray and value.dtype != object for value in values):
             # Their shapes do not show that these are clean, so `known` must not find them.
             key = key, *[value.backend for value in values if isinstance(value, DeviceTensor)]
         kind = self._kind(key, cleaned, terms)
         if kind.shared_at:
-            key = kind, *[values[at].tobytes() for at in kind.shared_at]
-            kind = self._kind(key, cleaned, terms)
-        return Request(kind, values, self.extras(values))
+            kind = self._kind(_shared_key(kind, values), cleaned, terms)
+        return Request.of(kind, values, self.extras(values))
 
     def _kind(self, key: Hashable, values: dict[str, Value], terms: Terms) -> Kind:
         kind = self._kinds.get(key)
@@ -137,6 +153,27 @@ class ModelProgram(Program):
             self._kinds, self._shared_bytes = {}, 0
         self._kinds[key] = kind
         return kind
+
+    def packed(
+        self, step: Request, given: tuple[str, ...], links: Pairs[str], overlap: Pairs[int]
+    ) -> Kind | None:
+        """The kind for a stream's further steps like this one, if they can be packed."""
+        kind, merger = step.kind, self._merger
+        packed = self._kinds.get(key := (kind, given, links, overlap))
+        if packed is None and merger and kind.form and merger.trusts(self._all_outputs):
+            wiring = (
+                dict(zip(kind.names, step.values, strict=True)),
+                given,
+                dict(links),
+                dict(overlap),
+            )
+            packed = kind
+            if Packing.suits(merger.plan, *wiring):
+                packed = Kind(self, kind.terms, family=_Family(key), rows=kind.rows, work=kind.work)
+                packed.packing = Packing(merger.plan, kind.form, *wiring)
+                packed.runs_inline = False
+            self._kinds[key] = packed
+        return None if packed is kind else packed
 
     def is_slow_to_convert(self, inputs: Any) -> bool:
         features = self.signature.input_by_name
@@ -179,34 +216,56 @@ class ModelProgram(Program):
 
     # Answering them.
 
-    def compute(self, batch: Batch) -> list[Any]:
+    def compute(self, batch: Batch) -> list[Any] | Uncut:
         kind, requests = batch.groups[0]
         outputs = kind.terms.outputs or self._all_outputs
+
+        def engine(inputs: dict[str, Value]) -> list[Value]:
+            return self.engines.run(inputs, outputs, batch)
+
+        if kind.packing is not None:
+            return kind.packing.run([request.values for request in batch.requests], outputs, engine)
         if len(batch.requests) == 1:
             inputs = dict(zip(kind.names, requests[0].values, strict=True))
-            return [dict(zip(outputs, self.engines.run(inputs, outputs, batch), strict=True))]
+            return [dict(zip(outputs, engine(inputs), strict=True))]
 
         merger = self._merger
         assert merger is not None
         groups: Any = [(kind.form, [r.values for r in alike]) for kind, alike in batch.groups]
-        typical = False
+        answers = None
         try:
-            answers, typical = merger.run(
-                groups, outputs, lambda inputs: self.engines.run(inputs, outputs, batch)
-            )
+            answers = merger.run(groups, outputs, engine)
         finally:
-            if not typical:
+            if not isinstance(answers, Uncut):  # it was a probe, or it failed
                 batch.seconds = None
                 self.placement.max_requests = merger.max_requests
                 if merger.refutation:
                     logger.info("%s: batching is off: %s", self.name, merger.refutation)
         return answers
 
-    def compute_inline(self, request: Request, call: Call) -> Any:
-        kind = request.kind
+    def run_inline(self, request: Request) -> bool:
+        # It takes no lock. `release` comes after the flags are set, and waits for this set.
+        kind, tally = request.kind, self.tally
         outputs = kind.terms.outputs or self._all_outputs
-        inputs = dict(zip(kind.names, request.values, strict=False))
-        return dict(zip(outputs, self.engines.first.run(inputs, outputs, call), strict=False))
+        try:
+            self._inline.add(request)
+            if self.closed_because or self.drained:
+                return False
+            inputs = dict(zip(kind.names, request.values))  # noqa: B905
+            started = monotonic()
+            values = self.engines.first.run(inputs, outputs, kind.inline_call)
+            seconds = monotonic() - started
+            request.answer = dict(zip(outputs, values))  # noqa: B905
+            if kind.terms.fills:
+                self.fill(request, request.answer)
+        except Exception:
+            return False
+        finally:
+            self._inline.discard(request)
+        tally.inline_runs += 1
+        tally.inline_seconds += seconds
+        note_alone(kind, seconds)
+        return True
 
     def fill(self, request: Request, answer: Any) -> None:
         assert request.extras is not None
@@ -263,6 +322,8 @@ class ModelProgram(Program):
                 self.placement.add_wide(route)
 
     def release(self) -> None:
+        while self._inline:
+            sleep(0.001)
         self._kinds = {}
         self.engines.close()
 
@@ -278,6 +339,13 @@ class _Family:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Family) and self._key == other._key
+
+
+def _shared_key(kind: Kind, values: tuple[Value, ...]) -> Hashable:
+    key: Hashable = kind
+    for at in kind.shared_at:
+        key = key, values[at].tobytes()
+    return key
 
 
 def _work(value: Value) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
+from .._batching import Uncut
 from .._errors import ClosedError
 from .._policy import Account, Placement
-from ..backends import Call, RunOptions
+from ..backends import RunOptions
 from ._request import PLAIN, Batch, Extras, Kind, Request, Terms
 from ._statistics import Tally
 
@@ -50,6 +51,7 @@ class Program(abc.ABC):
         self.placement = placement
         self.hooks = scheduler.hooks
         self.costly = True
+        self.last_batch_size = 0
         self.tally = Tally()
         self.part_tally = Tally()
         self.waiting: dict[Request, None] = {}
@@ -70,6 +72,11 @@ class Program(abc.ABC):
         hooks = self.hooks
         context = copy_context() if hooks.observers else None
         return Extras(leases=hooks.pool.leases_of(values), context=context)
+
+    def request_of(self, kind: Kind, values: tuple[Any, ...]) -> Request:
+        hooks = self.hooks
+        watched = hooks.leased or hooks.observers
+        return Request.of(kind, values, self.extras(values) if watched else None)
 
     def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
         """A request, if inputs just like these have been checked before."""
@@ -104,11 +111,12 @@ class Program(abc.ABC):
         """Check that a run on these terms will have this output."""
 
     @abc.abstractmethod
-    def compute(self, batch: Batch) -> list[Any]:
+    def compute(self, batch: Batch) -> list[Any] | Uncut:
         """An answer for each request of the batch. Called on a worker."""
 
-    def compute_inline(self, request: Request, call: Call) -> Any:
-        raise NotImplementedError
+    def run_inline(self, request: Request) -> bool:
+        """Answer on the caller's thread. False leaves it to a worker, which deals with errors."""
+        return False
 
     def fill(self, request: Request, answer: Any) -> None:
         """Copy an answer into the arrays that its caller gave."""

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
-from .._batching import Form
-from .._errors import AsyncInferError
+from .._batching import Form, Packing, Uncut
+from .._errors import AsyncInferError, RunError
 from .._loop import Departure, Waiter
 from .._policy import Bucket, Decision
 from .._tensors import Value
@@ -56,10 +56,13 @@ class Kind(Bucket):
         self.terms = terms
         self.names = names
         self.form = form
+        self.packing: Packing | None = None
         # Where its shared inputs are among a request's values.
         self.shared_at = tuple(map(names.index, form.shared)) if form else ()
         # A copy to or from a device waits for it, which the loop must not.
         self.runs_inline = program.runs_inline and not (self.prefers or terms.keep_on_device)
+        self.inline_call = Call(1, terms.options)
+        self.inline_call.inline = True
         self.tally: Tally = program.part_tally if terms.is_part else program.tally
 
 
@@ -82,18 +85,22 @@ class Extras:
 
 
 class Request(Waiter):
-    __slots__ = ("answer", "arrived", "deadline", "error", "extras", "kind", "place", "values")
+    deadline = inf
+    error: BaseException | None = None
+    extras: Extras | None = None
 
+    kind: Kind
+    values: tuple[Value, ...]
+    place: Any
     answer: Any
     arrived: float
 
-    def __init__(self, kind: Kind, values: tuple[Value, ...], extras: Extras | None) -> None:
-        self.kind = kind
-        self.values = values
-        self.extras = extras
-        self.deadline = inf
-        self.place: Any = None
-        self.error: BaseException | None = None
+    # It has no `__init__`, whose call would be a twentieth of a small request's whole cost.
+    @staticmethod
+    def of(kind: Kind, values: tuple[Value, ...], extras: Extras | None) -> Request:
+        request = Request()
+        request.kind, request.values, request.place, request.extras = kind, values, None, extras
+        return request
 
     def abandon(self) -> Departure:
         return self.kind.program.scheduler.withdraw(self)
@@ -119,6 +126,7 @@ class Batch:
         staying: How many of their callers still wait.
         borrowing: Whether the callers' own arrays are in use, so that none may leave yet.
         leavers: Those who were cancelled while that was so.
+        uncut: Its outputs, if they are left for `hand_out`.
     """
 
     def __init__(
@@ -141,9 +149,22 @@ class Batch:
         self.started = started
         self.route = decision.way.route  # the one that answered, in the end
         self.engine_calls = 0
+        self.is_brief = False
+        self.uncut: Uncut | None = None
         self.seconds: float | None = None  # its cost, if that is typical of such a batch
         for request in requests:
             request.place = self
+
+    def hand_out(self) -> None:
+        """Give each request its part of `uncut`, after they are settled and before they wake."""
+        assert self.uncut is not None
+        try:
+            for request, answer in zip(self.requests, self.uncut.cut(), strict=True):
+                request.answer = answer
+        except Exception as error:
+            for request in self.requests:
+                request.error = RunError(f"{self.program.name}: {type(error).__name__}: {error}")
+                request.error.__cause__ = error
 
 
 def own_copy(error: Any) -> BaseException:

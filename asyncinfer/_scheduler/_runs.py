@@ -88,7 +88,7 @@ class Run(Fence):
 
         # A pending output may be a pooled buffer that its run fills.
         leases = program.hooks.pool.leases_of((inputs, out, *(run._out for run in sources)))
-        request = Request(program.unread, (), Extras(out, leases, copy_context(), self._label))
+        request = Request.of(program.unread, (), Extras(out, leases, copy_context(), self._label))
         request.port, request.task = _RUNS, self
         self._request: Request | None = request
         self._program = program

@@ -1,8 +1,9 @@
 """Takes callers' requests in and out of the policy's queues. `Server` is the workers' side.
 
-One lock guards the policy, every request's `place` and every count. Callers take it once, to
-join a queue. Workers take it twice for a batch: to pull it, and to settle it. Engines run, and
-callers are woken, outside it.
+One lock guards the policy, every request's `place` and every count. Workers take it twice for a
+batch: to pull it, and to settle it. Engines run, and callers are woken, outside it. Callers take it
+to join a queue, unless a worker is sure to look: then they leave their requests among the
+*arrivals*, which whoever next needs the queues to be complete collects in one go.
 
 A request is settled exactly once: by its batch, by `withdraw` or by `evict`, whichever changes its
 `place` first.
@@ -12,12 +13,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from time import monotonic
 
 from .._errors import AsyncInferError, OverloadedError
-from .._loop import Departure, Port
+from .._loop import Departure, LoopPort, Port
 from .._policy import Policy
 from ._hooks import Hooks
 from ._lifetimes import Lifetimes
@@ -26,27 +30,85 @@ from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy
 from ._server import Server
 from ._workers import Workers
 
+_kind_of = attrgetter("kind")
+
 
 class Scheduler:
     def __init__(self, name: str, threads: int, hooks: Hooks, idle_seconds: float = inf) -> None:
         self.lock = threading.Lock()
         self.policy = Policy(threads)
         self.hooks = hooks
+        self.arrivals: deque[Request] = deque()
         self.server = Server(self)
         self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
         self.lifetimes = Lifetimes(self)
 
     def admit(self, request: Request) -> None:
-        """Queue a request whose `port` is set. It is woken when it is settled."""
+        """Queue a request whose `port` is set. It is woken when it is settled, or refused."""
         request.arrived = monotonic()
-        kind = request.kind
-        account = kind.account
         with self.lock:
-            if account.queued >= account.room or kind.program.drained:
+            refused = self.collect() if self.arrivals else []  # they came first
+            if not self._queue(request):
+                refused.append(request)
+            if not self.workers.looking and self.policy.wants_worker:
+                refused += self._summon()
+        if refused:
+            self.deliver(refused)
+
+    def admit_soon(self, request: Request) -> None:
+        """`admit` for a request with no deadline, of which many may be coming."""
+        request.arrived = monotonic()
+        arrivals, account = self.arrivals, request.kind.account
+        arrivals.append(request)
+        # A worker that is looking or busy collects only after it has ceased to be so. So either
+        # it sees this request, or we see that it will not.
+        attended = self.workers.looking or not (self.policy.free_threads or self.policy.offloading)
+        if not attended or len(arrivals) + account.queued > account.room:
+            self.admit_arrivals()
+
+    def admit_arrivals(self) -> None:
+        with self.lock:
+            refused = self.collect()
+            if self.policy.wants_worker:
+                refused += self._summon()
+        if refused:
+            self.deliver(refused)
+
+    def collect(self) -> list[Request]:
+        """With the lock held, queue the arrivals. `deliver` those that this returns, after."""
+        refused = []
+        take = self.arrivals.popleft
+        for kind, alike in groupby([take() for _ in range(len(self.arrivals))], _kind_of):
+            requests = list(alike)
+            account = kind.account
+            if account.queued + len(requests) <= account.room and not kind.program.drained:
+                kind.tally.admitted += len(requests)
+                self.policy.add_alike(kind, requests)
+            else:
+                refused += [request for request in requests if not self._queue(request)]
+        return refused
+
+    def _queue(self, request: Request) -> bool:
+        """With the lock held, queue a request or else settle it with the reason."""
+        kind = request.kind
+        if kind.account.queued >= kind.account.room or kind.program.drained:
+            try:
                 kind = self._redirect(request).kind
-            kind.tally.admitted += 1
-            if self.policy.add(kind, request):
-                self._summon_for(request)
+            except AsyncInferError as error:
+                request.place, request.error = SETTLED, error
+                return False
+        kind.tally.admitted += 1
+        self.policy.add(kind, request)
+        return True
+
+    def _summon(self) -> list[Request]:
+        """With the lock held, get a worker to look. `deliver` those that this returns, after."""
+        try:
+            self.workers.summon()
+        except RuntimeError as error:  # the process may start no more threads
+            if not any(program.batches for program in self.lifetimes.programs):
+                return self.server.evict_all(error)
+        return []
 
     def _redirect(self, request: Request) -> Request:
         """Refuse a request, or move it on if it was made for a model that was just swapped out."""
@@ -62,19 +124,6 @@ class Scheduler:
             inputs = dict(zip(request.kind.names, request.values, strict=True))
             request.kind = live.request(inputs, request.kind.terms).kind
         return request
-
-    def _summon_for(self, request: Request) -> None:
-        try:
-            if self.policy.wants_worker:
-                self.workers.summon()
-        except RuntimeError:  # the process may start no more threads
-            account = request.kind.account
-            if not account.work_in_flight:
-                self.policy.withdraw(request.kind, request, SETTLED)
-                if not account.queued:  # forget its line, so that the next request summons again
-                    self.policy.evict(account, SETTLED)
-                request.kind.tally.failed += 1
-                raise
 
     def reserve(self, request: Request) -> None:
         """Accept a request that waits on fences. `release` queues it."""
@@ -99,22 +148,20 @@ class Scheduler:
                 kind.tally.waiting -= 1
                 request.kind, request.values, request.arrived = kind, made.values, now
                 request.place = None
-                try:
-                    if kind.account.queued >= kind.account.room:
-                        kind.tally.admitted -= 1
-                        self._redirect(request)
-                        kind.tally.admitted += 1
-                    if self.policy.add(kind, request):
-                        self._summon_for(request)
-                except (AsyncInferError, RuntimeError) as error:
-                    request.place, request.error = SETTLED, error
+                kind.tally.admitted -= 1
+                if not self._queue(request):
                     refused.append(request)
                     self.lifetimes.check_drained(kind.program)
-        self.deliver(refused)
+            if not self.workers.looking and self.policy.wants_worker:
+                refused += self._summon()
+        if refused:
+            self.deliver(refused)
 
     def withdraw(self, request: Request, error: BaseException = ABANDONED) -> Departure:
         """End a request early. Only one that has not started can be given an error."""
         stop = None
+        if self.arrivals:
+            self.admit_arrivals()
         with self.lock:
             place, kind = request.place, request.kind
             if place is SETTLED:
@@ -170,9 +217,15 @@ class Scheduler:
             return
         port, mixed = requests[0].port, False
         for request in requests:
-            request.extras = None
+            if request.extras is not None:
+                request.extras = None
             if request.port is not port:
                 mixed = True
+        if batch is not None and batch.uncut is not None:
+            if isinstance(port, LoopPort) and not mixed:
+                port.wake(requests, batch.hand_out)
+                return
+            batch.hand_out()
         if not mixed:
             port.wake(requests)
             return

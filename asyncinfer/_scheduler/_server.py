@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from .._batching import Uncut
 from .._errors import AsyncInferError, BatchingError, RunError
 from .._policy import Decision
 from ._hooks import logger
@@ -17,7 +18,11 @@ from ._request import ABANDONED, SETTLED, Batch, Request, own_copy
 if TYPE_CHECKING:
     from ._scheduler import Scheduler
 
-COSTLY_SECONDS = 100e-6
+COSTLY_REQUEST = 100e-6
+COSTLY_BATCH = 0.01
+PYTHON_PER_CALL = 40e-6
+PYTHON_PER_REQUEST = 3e-6
+BRIEF_AT_MOST = 1e-3
 
 
 class Server:
@@ -34,23 +39,23 @@ class Server:
         while True:
             with scheduler.lock:
                 scheduler.workers.looking -= 1
-                while True:
+                while not (ended := scheduler.collect() if scheduler.arrivals else []):
                     try:
                         if (batch := self._dispatch()) is not None:
                             return batch
                         until = scheduler.policy.shelf.due_at
                     except Exception as error:
                         logger.exception("the scheduler failed; so do the requests in its queues")
-                        if evicted := self._evict_all(error):
+                        if ended := self.evict_all(error):
                             break
                         until = inf  # a lasting fault must not keep this worker spinning
                     if scheduler.lifetimes.closed or not scheduler.workers.sleep(until):
                         return None
                 scheduler.workers.looking += 1
-            self._deliver(evicted, None)
-            del evicted
+            self._deliver(ended, None)
+            del ended
 
-    def _evict_all(self, error: Exception) -> list[Request]:
+    def evict_all(self, error: Exception) -> list[Request]:
         scheduler = self._scheduler
         evicted = []
         for program in scheduler.lifetimes.programs:
@@ -81,7 +86,11 @@ class Server:
                 queue_parts(self._scheduler, batch, parts)
                 continue
             program.busy += 1
-            if self._scheduler.policy.wants_worker:
+            if _is_brief(batch):
+                # A second worker would only contend for the GIL, so this one counts as looking.
+                batch.is_brief = True
+                self._scheduler.workers.looking += 1
+            elif self._scheduler.policy.wants_worker:
                 try:
                     self._scheduler.workers.summon()
                 except RuntimeError:
@@ -122,6 +131,13 @@ class Server:
 
     def _compute(self, batch: Batch) -> list[Any]:
         answers = batch.program.compute(batch)
+        if isinstance(answers, Uncut):
+            # Small arrays cost far less when the core that uses and frees them has made them, so
+            # the callers' loop cuts them.
+            if answers.is_quick_to_cut and not batch.fills:
+                batch.uncut = answers
+                return []
+            answers = answers.cut()
         self.fill(batch, answers)
         return answers
 
@@ -173,7 +189,7 @@ class Server:
                 batch.route.calls += batch.engine_calls
             if ends is not None:
                 # This worker looks for work next, so a run that this one unblocks needs no other.
-                self._scheduler.workers.looking += 1
+                self._scheduler.workers.looking += not ends.is_brief
                 self._finish(ends, answers or [], now)
             elif batch is not None:
                 self._scheduler.lifetimes.check_drained(batch.program)
@@ -191,7 +207,9 @@ class Server:
         try:
             self._scheduler.policy.finished(batch.decision, batch.seconds, now)
             if batch.seconds is not None:
-                program.costly = batch.seconds > COSTLY_SECONDS * len(batch.requests)
+                costly = min(COSTLY_REQUEST * len(batch.requests), COSTLY_BATCH)
+                program.costly = batch.seconds > costly
+            program.last_batch_size = len(batch.requests)
             if (errand := program.errand(batch, answers)) is not None:
                 self._scheduler.lifetimes.start_errand(program, errand)
         except Exception:
@@ -200,14 +218,26 @@ class Server:
         self._scheduler.lifetimes.check_drained(program)
 
 
+def _is_brief(batch: Batch) -> bool:
+    """Whether the engine is sure to take less time over it than Python does."""
+    decision = batch.decision
+    python_seconds = min(PYTHON_PER_CALL + PYTHON_PER_REQUEST * len(batch.requests), BRIEF_AT_MOST)
+    return (
+        batch.groups[0][0].runs_inline
+        and decision.trial is None
+        and decision.expected_seconds < python_seconds
+        and decision.way.curve.samples_near(decision.work) > 0
+        and decision.way is batch.program.placement.ways[0]
+    )
+
+
 def _end_requests(
     batch: Batch, answers: list[Any] | None, error: BaseException | None
 ) -> list[Request]:
     requests = batch.requests
     batch.borrowing = False
-    if answers and batch.staying == len(requests) and not batch.fills:
-        for request, answer in zip(requests, answers, strict=True):
-            request.answer = answer
+    if batch.uncut is not None and batch.staying == len(requests):
+        for request in requests:
             request.place = SETTLED
         for kind, alike in batch.groups:
             kind.tally.running -= len(alike)
@@ -228,7 +258,7 @@ def _end_requests(
             request.error = request.error or (error if index == 0 else own_copy(error))
             tally.failed += 1
         elif answers is not None:
-            request.answer = answers[index]
+            request.answer = answers[index] if answers else None
             tally.completed += 1
         else:
             continue

@@ -38,7 +38,7 @@ class Statistics:
 
 @attrs.define(eq=False)
 class Tally:
-    """The live counts of one loaded model. They change only under the scheduler's lock."""
+    """The live counts of one loaded model. All but the inline ones change under a lock."""
 
     admitted: int = 0
     completed: int = 0
@@ -50,6 +50,8 @@ class Tally:
     engine_calls: int = 0
     queue_seconds: float = 0.0
     run_seconds: float = 0.0
+    inline_runs: int = 0
+    inline_seconds: float = 0.0
 
     @property
     def unsettled(self) -> int:
@@ -68,4 +70,8 @@ def snapshot(tallies: Iterable[Tally]) -> Statistics:
     total = Tally()
     for tally in tallies:
         total.absorb(tally)
+    total.admitted += total.inline_runs
+    total.completed += total.inline_runs
+    total.engine_calls += total.inline_runs
+    total.run_seconds += total.inline_seconds
     return Statistics(**{name: getattr(total, name) for name in attrs.fields_dict(Statistics)})

@@ -109,7 +109,7 @@ class Supervisor(Waiter):
 
     async def _watch(self) -> None:
         port = self.port = current_port()
-        left = port.time_left(True)
+        left = port.time_left()
         if left != -inf:
             with LOCK:
                 runs = list(self._runs)
@@ -125,6 +125,7 @@ class Supervisor(Waiter):
                 with contextlib.suppress(RuntimeError):
                     _spawn(self._nursery, _raise, error)
             if parks:
+                self.rearm()
                 try:
                     await port.park(self)
                 except (anyio.get_cancelled_exc_class(), KeyboardInterrupt) as caught:

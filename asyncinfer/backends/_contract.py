@@ -98,12 +98,14 @@ class Call:
             how many this one may: 1, or that most once `Session.widen` has returned True.
         options: The caller's options for a run.
         keep_on_device: Outputs that a session on a device should return as device tensors.
+        inline: Whether it is a short call on its caller's own thread, which is never stopped and
+            whose `seconds` nobody reads.
         stopped: Whether nobody waits for the result any more.
         seconds: A session may set this to what the engine's work cost. It is better than the
             scheduler's own reading, which includes the wait for the GIL.
     """
 
-    __slots__ = ("_on_stop", "keep_on_device", "options", "seconds", "stopped", "threads")
+    __slots__ = ("_on_stop", "inline", "keep_on_device", "options", "seconds", "stopped", "threads")
 
     def __init__(
         self,
@@ -114,6 +116,7 @@ class Call:
         self.threads = threads
         self.options = options
         self.keep_on_device = keep_on_device
+        self.inline = False
         self.stopped = False
         self.seconds: float | None = None
         self._on_stop: Callable[[], object] | None = None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from asyncinfer import Batching, BatchingError, Model, RunError
-from asyncinfer._batching import Merger, plan_batching
+from asyncinfer._batching import Merger, Uncut, plan_batching
 from asyncinfer._signature import Signature
 from tests.models import parse
 
@@ -25,7 +25,8 @@ def groups_of(merger, requests):
 
 
 def answers(merger, requests, engine):
-    return [result["y"] for result in merger.run(groups_of(merger, requests), ["y"], engine)[0]]
+    results = merger.run(groups_of(merger, requests), ["y"], engine)
+    return [result["y"] for result in (results.cut() if isinstance(results, Uncut) else results)]
 
 
 def filled(value, length=2):

@@ -164,7 +164,7 @@ async def infer_queue(workload):
 
     async def call(inputs):
         async with room:
-            queue.start_async(inputs, future := loop.create_future())
+            queue.start_async(inputs, future := loop.create_future(), share_inputs=True)
             return await future
 
     queue.set_callback(done)

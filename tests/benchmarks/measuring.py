@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -19,7 +20,10 @@ ANSWERS_CHECKED = 12
 
 def throughput(contestant, workload, callers, warm_up, seconds):
     """Requests a second, from `warm_up` seconds after the first use of a fresh contestant."""
-    counts, histories = [0] * callers, [[] for _ in range(min(callers, CALLERS_CHECKED))]
+    # A stream's answers depend on all before them, so those are all kept.
+    kept = None if workload.is_stream else ANSWERS_CHECKED
+    histories = [deque(maxlen=kept) for _ in range(min(callers, CALLERS_CHECKED))]
+    counts = [0] * callers
     running = True
 
     async def caller(index, open_caller):
@@ -57,8 +61,7 @@ def check(contestant, workload, history):
 
     async def main():
         call = contestants.with_state(alone) if workload.is_stream else alone
-        # A stream's answers depend on all before them.
-        for request, answer in history if workload.is_stream else history[-ANSWERS_CHECKED:]:
+        for request, answer in history:
             values = list(answer.values() if isinstance(answer, dict) else answer)
             expected = list(await call(request))
             if workload.is_stream:

@@ -274,3 +274,13 @@ async def test_a_batched_function_fails_only_the_guilty_argument():
     assert isinstance(results.pop(30), ZeroDivisionError)
     assert results == [1 / n for n in range(-30, 30) if n]
     assert max(sizes) > 1
+
+
+async def test_a_deadline_that_cancels_a_run_cancels_its_waiter_too(autojump_clock):
+    with asyncinfer.open_runtime() as runtime:
+        function = runtime.function(abs)
+        for _ in range(50):  # trio cancels the tasks of a scope in no fixed order
+            with trio.move_on_after(1) as scope:
+                async with trio.open_nursery() as nursery:
+                    await function.submit(nursery, 1, after=[Event()]).result()
+            assert scope.cancelled_caught

@@ -53,6 +53,7 @@ async def test_a_lasting_fault_in_the_policy_neither_spins_nor_hangs(monkeypatch
 
 async def test_a_fault_in_making_a_batch_gives_its_thread_back(monkeypatch):
     async with fake_graph() as (graph, _, _):
+        await graph.run(row(1))
         with monkeypatch.context() as patch:
             patch.setattr("asyncinfer._scheduler._request.Call", lambda *_: 1 / 0)
             with pytest.raises(asyncinfer.RunError):
@@ -67,7 +68,7 @@ async def test_a_graph_recovers_once_threads_can_be_started_again(monkeypatch):
     async with fake_graph() as (graph, _, _):
         with monkeypatch.context() as patch:
             patch.setattr("asyncinfer._scheduler._workers._start", no_threads)
-            with pytest.raises(RuntimeError):
+            with pytest.raises(asyncinfer.RunError, match="start new thread"):
                 await graph.run(row(1))
         assert (await graph.run(row(1), timeout=PATIENCE))["y"][0, 0] == 2
 

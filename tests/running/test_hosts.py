@@ -9,7 +9,6 @@ import asyncinfer
 from tests.loops import fake_graph, on_asyncio, row, run_all
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
 @on_asyncio
 async def test_eager_tasks():
     def eagerly(loop, coroutine, **options):
@@ -30,6 +29,9 @@ async def test_eager_tasks():
                 waiting = graph.submit(tasks, row(1), after=[asyncinfer.Event()])
                 graph.submit(tasks, row(1))
         assert waiting.state == "cancelled"
+
+
+test_eager_tasks.__test__ = hasattr(asyncio, "eager_task_factory")  # new in Python 3.12
 
 
 @on_asyncio

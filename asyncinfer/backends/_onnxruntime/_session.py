@@ -58,6 +58,9 @@ class OnnxRuntimeSession(Session):
 
     def run(self, inputs: dict[str, Value], outputs: Sequence[str], call: Call) -> list[Value]:
         try:
+            if call.inline and call.options is None and self._is_plain:
+                results: list[Value] = self._narrow.run(outputs, inputs, None)
+                return results
             # Each call has its own, as `terminate` may be set after the call has returned.
             settings = _EngineRunOptions() if call.options is None else run_options(call.options)
             call.on_stop(partial(setattr, settings, "terminate", True))
