@@ -3,8 +3,8 @@
 from ._declaration import Batching, BatchingVerdict
 from ._merger import Merger
 from ._packing import RECORD, Packing
-from ._plan import Findings, Form, Plan, plan_batching
-from ._proof import cost_follows_shapes, prove
+from ._plan import Findings, Form, Plan, plan_batching, study
+from ._proof import prove
 from ._rows import Uncut, join_parts, slice_rows
 
 __all__ = [
@@ -17,9 +17,9 @@ __all__ = [
     "Packing",
     "Plan",
     "Uncut",
-    "cost_follows_shapes",
     "join_parts",
     "plan_batching",
     "prove",
     "slice_rows",
+    "study",
 ]

@@ -15,7 +15,7 @@ from .._signature import Signature
 from .._tensors import Array, Feature, Value
 from .._values import clean
 from ._declaration import Batching, BatchingVerdict
-from ._proof import Layout, prove
+from ._proof import Layout, cost_follows_shapes, prove
 
 # A shared input is compared by value for every request. Past this, the request runs alone.
 MAX_SHARED_BYTES = 1 << 20
@@ -106,11 +106,23 @@ class Findings:
     Attributes:
         plan: None if requests never share a call.
         row_axes: The batch axis of each input, as far as it is known. Streams need it regardless.
+        steady: Whether a call's cost follows from the shapes of its inputs.
+        steady_by_form: Whether it follows from those and the values of the shared inputs.
     """
 
     plan: Plan | None
     verdict: BatchingVerdict
     row_axes: Mapping[str, int | None]
+    steady: bool = False
+    steady_by_form: bool = False
+
+
+def study(model: pb.ModelProto, signature: Signature, batching: bool | Batching) -> Findings:
+    findings = plan_batching(model, signature, batching)
+    steady = cost_follows_shapes(model)
+    shared = [name for name, axis in findings.row_axes.items() if axis is None]
+    by_form = steady or bool(shared and cost_follows_shapes(model, shared))
+    return attrs.evolve(findings, steady=steady, steady_by_form=by_form)
 
 
 def plan_batching(

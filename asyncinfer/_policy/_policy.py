@@ -290,12 +290,10 @@ class Policy:
             # them out of the count would be halved again at every round.
             crowd = crowd if divisible_seconds > SHORT_BATCH else account.usual_crowd
             workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
-            limit = min(limit, -(-crowd // workers))
-        if 0 < limit < waiting and len(lead) * lead.work == waiting:
-            # Equal batches, a little over the limit if need be, and no call for the last few.
-            batches = -(-waiting * 8 // (limit * 9))
-            limit = min(-(-len(lead) // batches) * lead.work, limit * 9 // 8)
-        return limit
+            limit = min(limit, -(-crowd // workers) + lead.work - 1)
+        # A batch goes a little over the limit, to spare the last few a call of their own.
+        crumbs = limit < waiting <= limit * 9 // 8 and len(lead) * lead.work == waiting
+        return waiting if crumbs else limit
 
     def _reserve(self, decision: Decision, account: Account) -> None:
         way = decision.way

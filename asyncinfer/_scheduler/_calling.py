@@ -50,7 +50,7 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     if not (program.costly or timed) and (scheduler.arrivals or program.account.queued):
         scheduler.admit_soon(request)
         return port.park(request)
-    if _may_inline(request, port.passing_checkpoint + 1, scheduler.workers.hop_seconds):
+    if program.may_inline(request.kind, port.passing_checkpoint + 1, scheduler.workers.hop_seconds):
         return _run_after_checkpoint(request, port)
     return _park(request, port)
 
@@ -64,20 +64,6 @@ def _park(request: Request, port: LoopPort) -> Awaitable[None]:
         request.deadline = monotonic() + left
         scheduler.admit(request)
     return port.park(request)
-
-
-def _may_inline(request: Request, crowd: int, seconds: float) -> bool:
-    """Whether this many callers could run on their own thread within `seconds`, and may."""
-    kind = request.kind
-    program = kind.program
-    account = kind.account
-    return (
-        kind.alone_seconds * crowd < seconds
-        and kind.alone_seconds * program.last_batch_size < seconds
-        and kind.runs_inline
-        and not (account.queued or account.work_in_flight or program.hooks.observers)
-        and program.scheduler.policy.free_threads > 0
-    )
 
 
 async def _run_after_checkpoint(request: Request, port: LoopPort) -> None:
@@ -99,6 +85,6 @@ def settled_in_time(request: Request, timeout: float | None) -> bool:
     longest = LONGEST_INLINE_ON_A_THREAD
     if timeout is not None:
         request.deadline, longest = monotonic() + timeout, min(longest, timeout)
-    if _may_inline(request, 1, longest) and program.run_inline(request):
+    if program.may_inline(request.kind, 1, longest) and program.run_inline(request):
         return True
     return block(request, partial(program.scheduler.admit, request), timeout)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
 import numpy as np
 
-from .._batching import Batching, cost_follows_shapes, plan_batching
+from .._batching import Batching, study
 from .._errors import AsyncInferError, BackendUnavailableError, InvalidModelError
 from .._model._source import ModelLike, ModelSource, open_source
 from .._policy import Account, Route
@@ -52,15 +53,17 @@ def load_program(
         signature = Signature(source.name, source.inputs, source.outputs, source.overridable_inputs)
         if replacing is not None and (difference := replacing.difference(signature)):
             raise InvalidModelError(f"{replacing.model}: cannot swap in this model: {difference}")
-        batching = plan_batching(source.skeleton, signature, recipe.batching)
-        steady = cost_follows_shapes(source.skeleton)
-        candidates = _open_sessions(source, recipe, call, undo)
-        engines = Engines(source.name, candidates, threads=threads, predictable=steady)
-        program = ModelProgram(scheduler, recipe.account, signature, engines, batching, steady)
-        if replacing is not None and steady:
+        # The engines load without the GIL, so the proof runs meanwhile.
+        with ThreadPoolExecutor(1, "asyncinfer-proof") as helper:
+            studying = helper.submit(study, source.skeleton, signature, recipe.batching)
+            candidates = _open_sessions(source, recipe, call, undo)
+            findings = studying.result()
+        engines = Engines(source.name, candidates, threads=threads, predictable=findings.steady)
+        program = ModelProgram(scheduler, recipe.account, signature, engines, findings)
+        if replacing is not None and findings.steady_by_form:
             _warm(program, call)
         undo.pop_all()
-    logger.debug("%s: loaded; batching: %s", source.name, batching.verdict.reason)
+    logger.debug("%s: loaded; batching: %s", source.name, findings.verdict.reason)
     return program
 
 

@@ -52,18 +52,18 @@ class ModelProgram(Program):
         account: Account,
         signature: Signature,
         engines: Engines,
-        batching: Findings,
-        cost_follows_shapes: bool,
+        findings: Findings,
     ) -> None:
         super().__init__(signature.model, scheduler, account, engines.placement)
         self.signature = signature
         self.engines = engines
-        self.runs_inline = cost_follows_shapes and engines.first.runs_inline
+        self.runs_inline = findings.steady and engines.first.runs_inline
+        self.forms_run_inline = findings.steady_by_form and engines.first.runs_inline
         self.has_device = engines.has_device
         self._all_outputs = tuple(signature.output_by_name)
-        self.row_axes = batching.row_axes
-        self._verdict = batching.verdict
-        self._merger = Merger(batching.plan) if batching.plan else None
+        self.row_axes = findings.row_axes
+        self._verdict = findings.verdict
+        self._merger = Merger(findings.plan) if findings.plan else None
         self._kinds: dict[Hashable, Kind] = {}
         self._last: tuple[str, object, object, Kind] = "", None, None, self.unread
         self._shared_bytes = 0

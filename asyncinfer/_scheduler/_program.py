@@ -28,6 +28,7 @@ class Program(abc.ABC):
         runs_inline: Whether a request that is known to be short may run on its caller's thread.
         has_device: Whether it can leave an output in a device's memory.
         reads_devices: Whether it takes such an output as it is.
+        forms_run_inline: The same for a request with a form, which fixes its shared inputs.
         costly: Whether requests take long enough for their deadlines to be worth finding out.
         waiting: Its requests that wait on fences.
         busy: Workers, errands and inline calls that are using its engines.
@@ -38,7 +39,7 @@ class Program(abc.ABC):
     """
 
     always_borrows = False
-    runs_inline = False
+    runs_inline = forms_run_inline = False
     has_device = False
     reads_devices = False
 
@@ -113,6 +114,17 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def compute(self, batch: Batch) -> list[Any] | Uncut:
         """An answer for each request of the batch. Called on a worker."""
+
+    def may_inline(self, kind: Kind, crowd: int, seconds: float) -> bool:
+        """Whether this many requests could run on their own thread within `seconds`, and may."""
+        account = self.account
+        return (
+            kind.alone_seconds * crowd < seconds
+            and kind.alone_seconds * self.last_batch_size < seconds
+            and kind.runs_inline
+            and not (account.queued or account.work_in_flight or self.hooks.observers)
+            and self.scheduler.policy.free_threads > 0
+        )
 
     def run_inline(self, request: Request) -> bool:
         """Answer on the caller's thread. False leaves it to a worker, which deals with errors."""

@@ -59,8 +59,9 @@ class Kind(Bucket):
         self.packing: Packing | None = None
         # Where its shared inputs are among a request's values.
         self.shared_at = tuple(map(names.index, form.shared)) if form else ()
+        allowed = program.forms_run_inline if form else program.runs_inline
         # A copy to or from a device waits for it, which the loop must not.
-        self.runs_inline = program.runs_inline and not (self.prefers or terms.keep_on_device)
+        self.runs_inline = allowed and not (self.prefers or terms.keep_on_device)
         self.inline_call = Call(1, terms.options)
         self.inline_call.inline = True
         self.tally: Tally = program.part_tally if terms.is_part else program.tally

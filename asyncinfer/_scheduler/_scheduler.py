@@ -30,6 +30,8 @@ from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy
 from ._server import Server
 from ._workers import Workers
 
+TURN_SECONDS = 0.001
+
 _kind_of = attrgetter("kind")
 
 
@@ -38,6 +40,7 @@ class Scheduler:
         self.lock = threading.Lock()
         self.policy = Policy(threads)
         self.hooks = hooks
+        self._released_at = -inf
         self.arrivals: deque[Request] = deque()
         self.server = Server(self)
         self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
@@ -137,8 +140,13 @@ class Scheduler:
 
     def release(self, ready: Sequence[tuple[Request, Request]]) -> None:
         """Queue reserved requests together, each with the inputs of a freshly made one."""
-        refused = []
         now = monotonic()
+        # The worker has other callers to wake, so it goes through the queue now and then.
+        in_turn = now - self._released_at < TURN_SECONDS
+        if in_turn and len(ready) == 1 and self._run_at_once(*ready[0], now):
+            return
+        self._released_at = now
+        refused = []
         with self.lock:
             for request, made in ready:
                 if request.place is not WAITING:
@@ -156,6 +164,35 @@ class Scheduler:
                 refused += self._summon()
         if refused:
             self.deliver(refused)
+
+    def _run_at_once(self, request: Request, made: Request, now: float) -> bool:
+        """On a worker with nothing else to do, a tiny run costs less than queuing it would."""
+        kind = made.kind
+        program, tally = kind.program, kind.tally
+        if self.arrivals or self.policy.wants_worker or not self.workers.includes_caller():
+            return False
+        with self.lock:
+            wanted = request.place is WAITING and request.deadline > now
+            if not (wanted and program.may_inline(kind, 1, self.workers.hop_seconds)):
+                return False
+            request.place = SETTLED  # from here it is too late to withdraw it
+            del program.waiting[request]
+            tally.waiting -= 1
+            tally.running += 1
+        made.extras = request.extras
+        answered = program.run_inline(made)
+        with self.lock:
+            tally.running -= 1
+            if not answered:
+                request.place = WAITING
+                program.waiting[request] = None
+                tally.waiting += 1
+                return False
+            request.kind, request.answer = kind, made.answer
+            tally.admitted -= 1  # it is counted among the inline runs
+            self.lifetimes.check_drained(program)
+        self.deliver([request])
+        return True
 
     def withdraw(self, request: Request, error: BaseException = ABANDONED) -> Departure:
         """End a request early. Only one that has not started can be given an error."""

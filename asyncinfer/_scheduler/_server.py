@@ -223,7 +223,7 @@ def _is_brief(batch: Batch) -> bool:
     decision = batch.decision
     python_seconds = min(PYTHON_PER_CALL + PYTHON_PER_REQUEST * len(batch.requests), BRIEF_AT_MOST)
     return (
-        batch.groups[0][0].runs_inline
+        batch.program.runs_inline
         and decision.trial is None
         and decision.expected_seconds < python_seconds
         and decision.way.curve.samples_near(decision.work) > 0

@@ -13,8 +13,8 @@ from math import inf
 from time import monotonic
 
 # What our own bookkeeping adds to a hop, and the most that a hop is ever taken to cost.
-HOP_BOOKKEEPING = 40e-6
-LONGEST_HOP = 150e-6
+HOP_BOOKKEEPING = 120e-6
+LONGEST_HOP = 250e-6
 
 
 class Workers:
@@ -29,7 +29,7 @@ class Workers:
         self, name: str, lock: threading.Lock, work: Callable[[], None], idle_seconds: float
     ) -> None:
         self.looking = 0
-        self.hop_seconds = 0.0
+        self.hop_seconds = HOP_BOOKKEEPING
         self._name = name
         self._lock = lock
         self._work = work

@@ -228,3 +228,20 @@ def test_the_budget_follows_affinity_and_quota(tmp_path, monkeypatch, files, exp
     monkeypatch.setenv("ASYNCINFER_THREADS", "many")
     with pytest.raises(ValueError, match="ASYNCINFER_THREADS"):
         default_threads(tmp_path)
+
+
+async def test_a_cheap_value_of_a_shared_input_does_not_put_a_dear_one_on_the_loop():
+    model = parse(
+        """m (float[n] x, int64[1] size) => (float[n] y) {
+        zeros = ConstantOfShape(size) sum = ReduceSum(zeros) y = Add(x, sum) }"""
+    )
+    async with asyncinfer.open_runtime() as runtime:
+        graph = await runtime.load(model)
+
+        async def was_queued(size):
+            before = graph.statistics().queue_seconds
+            await graph.run({"x": np.ones(1, np.float32), "size": np.array([size])})
+            return graph.statistics().queue_seconds > before
+
+        assert not all([await was_queued(1) for _ in range(100)])
+        assert all([await was_queued(5_000_000) for _ in range(3)])

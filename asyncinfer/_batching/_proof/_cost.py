@@ -5,7 +5,7 @@ values depend on that data, and checks that none reaches an operand that sets a 
 """
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from asyncinfer._model._proto import pb
 from asyncinfer._model._walk import standard_domain, subgraphs
@@ -40,11 +40,12 @@ class _Unpredictable(Exception):
     pass
 
 
-def cost_follows_shapes(model: pb.ModelProto) -> bool:
+def cost_follows_shapes(model: pb.ModelProto, fixed: Collection[str] = ()) -> bool:
     """True only if inputs of the same shapes take about the same time, whatever they hold.
 
     Loops, branches on data, sizes taken from data, strings and unknown operators all make it
-    False. Tree ensembles count as predictable. Never raises.
+    False. Tree ensembles count as predictable. Inputs in `fixed` are taken to keep their values.
+    Never raises.
     """
     graph = model.graph
     try:
@@ -54,7 +55,7 @@ def cost_follows_shapes(model: pb.ModelProto) -> bool:
         names = {entry.name for entry in graph.input}
         if model.ir_version < _FIRST_IR_WITH_OVERRIDES:
             names -= {proto.name for proto in graph.initializer}
-        _DataFlow(model).graph(graph, ChainMap(dict.fromkeys(names, True)), 0)
+        _DataFlow(model).graph(graph, ChainMap({name: name not in fixed for name in names}), 0)
     except (_Unpredictable, TooMuchEffort):
         return False
     return True
