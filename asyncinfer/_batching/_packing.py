@@ -15,7 +15,7 @@ import numpy as np
 from .._errors import RunError
 from .._tensors import Array, Value
 from ._plan import Form, Plan
-from ._rows import SMALL_ARRAY_BYTES, Uncut, fold, row_count, stack, unfold
+from ._rows import SMALL_ARRAY_BYTES, Uncut, check_rows, fold, stack, unfold
 
 # Where a step's result holds its stream's next record. No output can have this name.
 RECORD = ""
@@ -117,9 +117,7 @@ class Packing:
 
         results = dict(zip(outputs, engine({**self._form.shared, **feeds}), strict=True))
         for name, value in results.items():
-            axis = layout.outputs[name]
-            if axis is not None and row_count(value, axis) != count * self._form.rows:
-                raise RunError(f"{self._plan.signature.model}: {name!r} has lost its rows")
+            check_rows(self._plan, name, value, count * self._form.rows)
         for name, output in self._links.items():
             if results[output].shape != feeds[name].shape:
                 raise RunError(f"{self._plan.signature.model}: {output!r} has changed its shape")

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from .._errors import RunError
 from .._tensors import Array, Value
 from ._plan import Form, Plan
 
@@ -97,6 +98,13 @@ def row_count(value: Value, axis: int) -> int | None:
     return value.shape[axis] if isinstance(value, np.ndarray) and axis < value.ndim else None
 
 
+def check_rows(plan: Plan, name: str, value: Value, rows: int) -> None:
+    """An engine's optimiser can misshape an output even where the proof holds."""
+    axis = plan.layout.outputs[name]
+    if axis is not None and row_count(value, axis) != rows:
+        raise RunError(f"{plan.signature.model}: {name!r} did not come out with {rows} rows")
+
+
 @attrs.frozen
 class Uncut:
     """The outputs of a merged call, each with its batch axis and its trims.
@@ -163,7 +171,7 @@ def slice_rows(plan: Plan, values: Mapping[str, Value], start: int, stop: int) -
     }
 
 
-def join_parts(plan: Plan, results: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+def join_parts(plan: Plan, results: Sequence[Mapping[str, Value]], rows: int) -> dict[str, Value]:
     """The result of a whole request, from those of its slices."""
     whole = dict(results[0])
     for name, first in whole.items():
@@ -173,4 +181,5 @@ def join_parts(plan: Plan, results: Sequence[Mapping[str, Value]]) -> dict[str, 
             whole[name] = [item for part in parts for item in part]
         elif axis is not None:
             whole[name] = np.concatenate(parts, axis)
+        check_rows(plan, name, whole[name], rows)
     return whole

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from math import inf
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import outcome
 import sniffio
@@ -14,6 +14,15 @@ from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, w
 
 from ._interrupts import PROTECTED
 from ._port import Departure, LoopPort, Waiter
+
+
+class _Nothing:
+    """Stands for `outcome.Value(None)`, which is dear to make and can be used only once."""
+
+    unwrap = type(None)
+
+
+_NOTHING: Any = _Nothing()
 
 
 class TrioPort(LoopPort):
@@ -30,7 +39,7 @@ class TrioPort(LoopPort):
     def _resume(self, waiters: Iterator[Waiter]) -> None:
         for waiter in waiters:
             if waiter.interruption is None:
-                reschedule(waiter.task)
+                reschedule(waiter.task, _NOTHING)
             else:
                 reschedule(waiter.task, outcome.capture(waiter.interruption))
 

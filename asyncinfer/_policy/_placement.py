@@ -87,6 +87,7 @@ class Placement:
     Attributes:
         max_requests: The most requests in one call.
         max_rows: The most rows in one call.
+        guessed_rate: Seconds for each unit of work, by which a first request is divided.
         predictable: Whether a call's cost can be told beforehand.
     """
 
@@ -96,6 +97,7 @@ class Placement:
         self.ways = [Way(route, 0 if route.slots else route.threads) for route in routes]
         self.widest = widest
         self.predictable = predictable
+        self.guessed_rate = 0.0
         self.max_requests = 1
         self.max_rows = 1 << 62
 

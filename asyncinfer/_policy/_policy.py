@@ -31,7 +31,6 @@ STARVED_AFTER_SECONDS = 0.25
 # Below this, a second worker costs more to wake than it saves.
 WORTH_SHARING = 200e-6
 SHORT_BATCH = 0.01
-CROWD_MEMORY = 0.98
 CALM_CALLS_TO_WIDEN = 2
 MOST_PARTS = 1024
 
@@ -162,6 +161,7 @@ class Policy:
         self.free_threads += way.threads
         account.threads_in_use -= way.threads
         account.work_in_flight -= decision.work
+        account.answered_work, account.answered_at = decision.work, now
         way.route.in_flight -= 1
         if decision.trial is not None:
             decision.trial.route.in_flight -= 1
@@ -284,11 +284,11 @@ class Policy:
         account = lead.account
         divisible_seconds = curve.seconds(waiting) - curve.fixed_seconds()
         crowd = waiting + account.work_in_flight
-        account.usual_crowd = max(crowd, int(account.usual_crowd * CROWD_MEMORY))
         if divisible_seconds > WORTH_SHARING:
-            # Callers who have just been answered are on their way back. Short batches that leave
-            # them out of the count would be halved again at every round.
-            crowd = crowd if divisible_seconds > SHORT_BATCH else account.usual_crowd
+            # Callers who have just been answered are likely to be on their way back. Short batches
+            # that left them out of the count would be halved again at every round.
+            if divisible_seconds < SHORT_BATCH and account.answered_at > lead.tickets[-1].arrived:
+                crowd += account.answered_work
             workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
             limit = min(limit, -(-crowd // workers) + lead.work - 1)
         # A batch goes a little over the limit, to spare the last few a call of their own.
@@ -317,8 +317,10 @@ def _part_rows(bucket: Bucket, duration: float) -> int:
     placement = bucket.placement
     rows = placement.max_rows
     curve = placement.ways[0].curve
-    if curve.seconds(bucket.work) > 2 * duration:
-        rows = min(rows, max(curve.longest_work(duration) // bucket.row_work, 1))
+    seconds = curve.seconds(bucket.work) if curve else placement.guessed_rate * bucket.work
+    if seconds > 2 * duration:
+        work = curve.longest_work(duration) if curve else int(duration / placement.guessed_rate)
+        rows = min(rows, max(work // bucket.row_work, 1))
     # Cutting holds the scheduler's lock. Parts that are still over `max_rows` are cut in turn.
     rows = max(rows, bucket.rows // MOST_PARTS)
     return rows if rows < bucket.rows else 0

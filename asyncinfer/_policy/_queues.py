@@ -158,7 +158,7 @@ class Account:
         self.queued = 0
         self.threads_in_use = 0
         self.work_in_flight = 0
-        self.usual_crowd = 0  # the recent peak of work that was waiting or in flight
+        self.answered_work, self.answered_at = 0, -inf  # its last call
         self.served = 0.0
         self.entry: tuple[float, float, int, Account] | None = None
         self.in_hand: list[list[Any]] = []

@@ -19,7 +19,7 @@ from .._loop import Departure, Waiter, block, current_port, uninterrupted
 
 Subscriber: TypeAlias = Callable[[Any], None]
 
-# It guards every fence, and is held only for a few assignments. A signal handler may settle one.
+# It guards every fence, and is held only for a few assignments.
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

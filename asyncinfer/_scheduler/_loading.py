@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
@@ -24,6 +24,8 @@ from ._model_program import ModelProgram
 from ._scheduler import Scheduler
 
 LARGEST_WARM_UP = 1 << 22
+# A rough cost for each weight and input element, until a call has been measured.
+SECONDS_PER_WEIGHT = 5e-12
 
 
 @attrs.frozen
@@ -53,12 +55,11 @@ def load_program(
         signature = Signature(source.name, source.inputs, source.outputs, source.overridable_inputs)
         if replacing is not None and (difference := replacing.difference(signature)):
             raise InvalidModelError(f"{replacing.model}: cannot swap in this model: {difference}")
-        # The engines load without the GIL, so the proof runs meanwhile.
-        with ThreadPoolExecutor(1, "asyncinfer-proof") as helper:
-            studying = helper.submit(study, source.skeleton, signature, recipe.batching)
-            candidates = _open_sessions(source, recipe, call, undo)
-            findings = studying.result()
+        findings = study(source.skeleton, signature, recipe.batching)
+        candidates = _open_sessions(source, recipe, call, undo)
         engines = Engines(source.name, candidates, threads=threads, predictable=findings.steady)
+        weight_count = sum(math.prod(tensor.dims) for tensor in source.skeleton.graph.initializer)
+        engines.placement.guessed_rate = weight_count * SECONDS_PER_WEIGHT
         program = ModelProgram(scheduler, recipe.account, signature, engines, findings)
         if replacing is not None and findings.steady_by_form:
             _warm(program, call)

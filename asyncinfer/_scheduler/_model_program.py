@@ -297,9 +297,9 @@ class ModelProgram(Program):
             for start in range(0, kind.rows, rows)
         ]
 
-    def join(self, answers: list[Any]) -> Any:
+    def join(self, request: Request, answers: list[Any]) -> Any:
         assert self._merger is not None
-        return join_parts(self._merger.plan, answers)
+        return join_parts(self._merger.plan, answers, request.kind.rows)
 
     # Upkeep.
 

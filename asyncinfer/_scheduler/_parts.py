@@ -47,7 +47,7 @@ class _Parts:
             error = error or ABANDONED
         else:
             try:
-                answers = [whole.program.join([part.answer for part in parts])]
+                answers = [whole.program.join(whole.requests[0], [part.answer for part in parts])]
                 self._scheduler.server.fill(whole, answers)
             except Exception as caught:
                 error = caught

@@ -138,7 +138,7 @@ class Program(abc.ABC):
         """Cut a request into parts of this many rows."""
         raise NotImplementedError
 
-    def join(self, answers: list[Any]) -> Any:
+    def join(self, request: Request, answers: list[Any]) -> Any:
         """The answer to a request, from those to its parts."""
         raise NotImplementedError
 

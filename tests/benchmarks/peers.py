@@ -11,6 +11,8 @@ from tests.benchmarks.measuring import engine_limit, throughput
 
 # Everything has to hold within 2.5 s of first use.
 WARM_UP, SECONDS = 1.0, 1.5
+# A slow workload is counted for longer, or a batch more or less would decide the ratio.
+LEAST_REQUESTS = 400
 FINALISTS = 2
 
 
@@ -71,15 +73,16 @@ def measure(row, rounds):
     finalists = sorted(swept, key=swept.get)[-FINALISTS:]
     backends = ["onnxruntime", "openvino"] if row.two_engines else None
     ours = [contestants.ours(loop, backends) for loop in ("uvloop", "trio")]
+    seconds = max(SECONDS, LEAST_REQUESTS / swept[finalists[-1]])
     # In turns, so that a noisy minute falls on all alike.
     samples = {contestant: [] for contestant in (*finalists, *ours)}
     for _ in range(rounds):
         for contestant, rates in samples.items():
-            rates.append(rate(contestant, warm_up=WARM_UP, seconds=SECONDS))
+            rates.append(rate(contestant, warm_up=WARM_UP, seconds=seconds))
     medians = {contestant: statistics.median(rates) for contestant, rates in samples.items()}
     best = max(finalists, key=medians.get)
     engines = [contestants.onnxruntime, *[contestants.openvino] * row.two_engines]
-    limit = engine_limit(workload, engines, 0.7, lone=row.callers == 1)
+    limit = engine_limit(workload, engines, seconds / 2, lone=row.callers == 1)
     return Result(row, best.name, medians[best], tuple(medians[one] for one in ours), limit)
 
 

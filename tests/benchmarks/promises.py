@@ -104,12 +104,14 @@ async def live_loop(runtime):
 
 @case
 async def cancellation(runtime):
-    graph, inputs, lags = await runtime.load(minilm(), batching=False), tokens(256, 32), []
+    inputs, lags = tokens(256, 32), []
     for trial in range(12):
+        graph = await runtime.load(minilm())  # a first run, when nothing is known of its cost
         with anyio.move_on_after(0.2 + 0.037 * trial) as scope:
             await graph.run(inputs)
         if scope.cancelled_caught:
             lags.append((anyio.current_time() - scope.deadline) * 1e3)
+        await graph.aclose()
     measured = f"median {statistics.median(lags):.0f} ms, worst {max(lags):.0f} ms of {len(lags)}"
     report("Stopping a MiniLM run of 32 x 256 tokens", measured, "under 100 ms")
 
@@ -215,16 +217,21 @@ async def waiting(runtime):
     from asyncinfer.testing import FakeBackend
 
     fake = FakeBackend(lambda inputs: {"y": inputs["x"]})
-    graph, inputs, sizes = await runtime.load(fake.model, backends=[fake]), {"x": np.ones(1)}, []
-    tracemalloc.start()
+    graph, inputs = await runtime.load(fake.model, backends=[fake]), {"x": np.ones(1)}
+    go = anyio.Event()
+
+    async def call(_):
+        await go.wait()
+        await graph.run(inputs)
+
     with fake.hold():
-        for call in (lambda _: anyio.sleep_forever(), lambda _: graph.run(inputs)):
-            gc.collect()
-            before = tracemalloc.get_traced_memory()[0]
-            async with callers(10_000, call):
-                await anyio.wait_all_tasks_blocked()
-                sizes.append((tracemalloc.get_traced_memory()[0] - before) / 10_000)
-    report("A waiting request, beyond a sleeping task", f"{sizes[1] - sizes[0]:.0f} bytes", "2 KiB")
+        async with callers(10_000, call):
+            await anyio.wait_all_tasks_blocked()
+            tracemalloc.start()
+            go.set()
+            await anyio.wait_all_tasks_blocked()
+            size = tracemalloc.get_traced_memory()[0] / 10_000
+    report("A waiting request, beyond its task and its arrays", f"{size:.0f} bytes", "2 KiB")
 
 
 @case
