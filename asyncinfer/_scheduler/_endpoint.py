@@ -147,6 +147,7 @@ class Endpoint(Generic[P]):
             return self.program
 
     def swap(self, program: P) -> None:
+        self.scheduler.admit_arrivals()  # only once they are counted do they keep the old one
         with self.scheduler.lock:
             for old in [old for old in self.programs if old.drained]:
                 self._past.absorb(old.tally)

@@ -47,6 +47,8 @@ class Lifetimes:
         return program
 
     def let_go(self, program: Program) -> None:
+        if self._scheduler.arrivals:  # a step among them must keep the program
+            self._scheduler.admit_arrivals()
         with self._scheduler.lock:
             program.holders -= 1
             self.check_drained(program)

@@ -102,6 +102,40 @@ async def test_accepted_runs_keep_the_old_model_and_a_failed_swap_changes_nothin
         assert (graph.version, await graph.run({"x": [1]})) == (2, {"y": 3})
 
 
+@on_each_loop
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_run_that_no_worker_has_seen_yet_keeps_the_old_model(streamed):
+    answers = []
+
+    async def call(run):
+        answers.append(await run({"x": [1]}))
+
+    async with asyncinfer.open_runtime() as runtime, anyio.create_task_group() as tasks:
+        graph = await runtime.load(times(2))
+        program = graph._endpoint.program
+        scheduler = program.scheduler
+        # As in a crowd of cheap requests, with a worker on its way.
+        program.costly = False
+        scheduler.workers.looking += 1
+
+        async def arrive(run):
+            program.account.queued += 1
+            tasks.start_soon(call, run)
+            await until(lambda: scheduler.arrivals)
+            program.account.queued -= 1
+
+        if streamed:
+            async with graph.open_stream() as stream:
+                await graph.swap(times(3))
+                await arrive(stream.step)
+        else:
+            await arrive(graph.run)
+            await graph.swap(times(3))
+        scheduler.workers.looking -= 1
+        scheduler.admit_arrivals()
+    assert answers == [{"y": 2}]
+
+
 def script(tmp_path, body):
     (tmp_path / "m.onnx").write_bytes(parse(ENDLESS).SerializeToString())
     prelude = "import asyncinfer, asyncio, os, sys, threading, time, trio\n"
