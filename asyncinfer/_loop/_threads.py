@@ -42,7 +42,7 @@ def block(waiter: Waiter, publish: Callable[[], object], timeout: float | None =
         if published and not finished:
             with CtrlCPutOff():
                 departure = waiter.abandon()
-            if departure is Departure.WHEN_WOKEN:
+            if departure is not Departure.NOW:  # even finished work is complete only at its wake-up
                 woken.acquire()
             finished = departure is Departure.TOO_LATE
     return finished

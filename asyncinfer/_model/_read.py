@@ -81,7 +81,7 @@ def read(span: Span, name: str | None, origin: tuple[Path, Stamp] | None = None)
     try:
         decode(skeleton, span, payloads)
     except DecodeError as error:
-        if isinstance(error, TooDeepError) or "MaxDepth" in str(error):
+        if isinstance(error, TooDeepError):
             raise too_deep(subject) from None
         if not starts_well:
             problem = "not an ONNX model"

@@ -8,6 +8,7 @@ source. What remains is the *skeleton*. `encode` is the reverse, and gives piece
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import uuid
@@ -105,9 +106,23 @@ def decode(message: Message, span: Span, payloads: Payloads, depth: int = 0) -> 
             child = getattr(message, field.name)
             decode(child.add() if field.is_repeated else child, body, payloads, depth + 1)
         else:
-            message.MergeFromString(whole.read())
+            try:
+                message.MergeFromString(whole.read())
+            except DecodeError:
+                _check_depth(message.DESCRIPTOR, whole, depth)  # protobuf does not reliably say why
+                raise
     if data and message.data_location != _T.EXTERNAL:
         _cut(message, data, payloads)
+
+
+def _check_depth(descriptor: Any, span: Span, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise TooDeepError
+    with contextlib.suppress(TruncatedError):
+        for number, _, body in _fields(span):
+            field = descriptor.fields_by_number.get(number)
+            if body is not None and field and field.message_type:
+                _check_depth(field.message_type, body, depth + 1)
 
 
 def _cut(

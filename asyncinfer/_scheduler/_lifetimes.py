@@ -128,6 +128,8 @@ class Lifetimes:
     def disown(self, reason: str) -> None:
         """In the child of a fork, which has none of our threads and may have the lock held."""
         self._scheduler.lock = threading.Lock()
+        self._scheduler.arrivals.clear()
+        self._scheduler.workers.looking = 1  # so that none is ever started on the parent's queues
         for program in self.programs:
             program.closed_because = reason
             program.account.room = 0

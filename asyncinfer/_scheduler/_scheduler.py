@@ -47,26 +47,30 @@ class Scheduler:
         self.lifetimes = Lifetimes(self)
 
     def admit(self, request: Request) -> None:
-        """Queue a request whose `port` is set. It is woken when it is settled, or refused."""
+        """Queue a request whose `port` is set, or raise why not. It is woken when it is settled."""
         request.arrived = monotonic()
         with self.lock:
             refused = self.collect() if self.arrivals else []  # they came first
-            if not self._queue(request):
-                refused.append(request)
+            queued = self._queue(request)
             if not self.workers.looking and self.policy.wants_worker:
                 refused += self._summon()
         if refused:
             self.deliver(refused)
+        if not queued and request.error is not None:
+            raise request.error
 
     def admit_soon(self, request: Request) -> None:
         """`admit` for a request with no deadline, of which many may be coming."""
-        request.arrived = monotonic()
         arrivals, account = self.arrivals, request.kind.account
+        if len(arrivals) + account.queued >= account.room:
+            self.admit(request)
+            return
+        request.arrived = monotonic()
         arrivals.append(request)
-        # A worker that is looking or busy collects only after it has ceased to be so. So either
-        # it sees this request, or we see that it will not.
+        # A worker that is looking or busy collects only after it has ceased to be so, and a close
+        # only after it has taken the room away. So either it sees this request, or we see that.
         attended = self.workers.looking or not (self.policy.free_threads or self.policy.offloading)
-        if not attended or len(arrivals) + account.queued > account.room:
+        if not (attended and account.room):
             self.admit_arrivals()
 
     def admit_arrivals(self) -> None:

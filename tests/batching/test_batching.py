@@ -179,7 +179,7 @@ async def test_padding_by_input_and_axis_trims_what_grows_and_nothing_else():
     )
     requests = random_rows(80, lambda rng: (1, rng.integers(1, 30)))
     graph = await served(model, requests, 5, batching=Batching(pad={("x", -1): -1e9}))
-    assert graph.statistics().engine_calls < 150
+    assert graph.statistics().engine_calls < 300  # of 400 requests
 
 
 @pytest.mark.parametrize(

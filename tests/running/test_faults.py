@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import asyncinfer
+from asyncinfer._loop import Departure, Waiter, block
 from tests.loops import (
     AT_ONCE,
     PATIENCE,
@@ -287,3 +288,20 @@ async def test_a_fault_in_waking_one_kind_of_caller_strands_no_other():
                 run = graph.submit(tasks, row(2))
                 await until(lambda: graph.statistics().queued == 2)
         assert (await run.result())["y"][0, 0] == 4
+
+
+def test_a_thread_whose_time_runs_out_as_its_work_ends_waits_for_the_answer():
+    class Finishing(Waiter):
+        answer = None
+
+        def abandon(self):
+            threading.Timer(0.01, self.hand_out).start()
+            return Departure.TOO_LATE
+
+        def hand_out(self):
+            self.answer = "ready"
+            self.port.wake([self])
+
+    waiter = Finishing()
+    assert block(waiter, lambda: None, timeout=0)
+    assert waiter.answer == "ready"

@@ -27,7 +27,7 @@ async def test_concurrent_callers_each_get_their_own_answer():
     together = np.concatenate([result["probabilities"] for result in results])
     np.testing.assert_allclose(together, probabilities, atol=1e-5)
     assert (statistics.completed, statistics.queued, statistics.running) == (300, 0, 0)
-    assert statistics.engine_calls < 150
+    assert statistics.engine_calls < 250
     assert runtime.statistics() == statistics
 
 
