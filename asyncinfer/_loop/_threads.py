@@ -17,6 +17,7 @@ T = TypeVar("T")
 class _ThreadPort:
     def wake(self, waiters: Sequence[Waiter]) -> None:
         for waiter in waiters:
+            waiter.woken = True
             waiter.task.release()
 
 
@@ -42,7 +43,8 @@ def block(waiter: Waiter, publish: Callable[[], object], timeout: float | None =
         if published and not finished:
             with CtrlCPutOff():
                 departure = waiter.abandon()
-            if departure is not Departure.NOW:  # even finished work is complete only at its wake-up
+            # Even finished work is complete only at its wake-up, which Ctrl-C may have just missed.
+            if departure is not Departure.NOW and not waiter.woken:
                 woken.acquire()
             finished = departure is Departure.TOO_LATE
     return finished
