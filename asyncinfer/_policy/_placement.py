@@ -17,6 +17,7 @@ LONGEST_REST = 30.0
 WORTH_WIDENING = 300e-6
 # A slower way gets about one part in this many of the time, to see whether it is still slower.
 REVISIT_PERIOD = 100
+COLD_SLOWDOWN = 10
 
 
 class Standing(enum.Enum):
@@ -142,15 +143,10 @@ class Placement:
 
         plans = {way: self._plan(way, demand) for way in ways}
         best = min(free, key=lambda way: plans[way][1] / plans[way][0] if way.curve else inf)
-        best_work, best_seconds = plans[best]
+        _, best_seconds = plans[best]
         if demand.may_explore:
             for way in free:
-                work, seconds = plans[way]
-                excess = seconds - best_seconds * work / best_work
-                samples = way.curve.samples_near(work)
-                if samples < 2 or (samples < SAMPLES_TO_TRUST and excess < best_seconds):
-                    return way
-                if way is not best and way.passed_over > REVISIT_PERIOD * max(excess, seconds / 4):
+                if way is not best and _is_due(way, plans[way], best, plans[best]):
                     return way
         for way in ways:
             if way not in free and way.curve:
@@ -165,6 +161,7 @@ class Placement:
         work = demand.first_work
         if demand.work > work:
             work = max(work, min(demand.work, way.curve.best_work(demand.duration)))
+            work -= work % demand.first_work
         return work, way.curve.seconds(work) + CALL_OVERHEAD
 
     def record(self, way: Way, work: int, seconds: float, now: float) -> None:
@@ -174,6 +171,21 @@ class Placement:
         way.passed_over = 0.0
         if way.route.rests_until <= now:
             way.route.failures = way.route.refusals = 0
+
+
+def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, float]) -> bool:
+    """Whether to give a call to a way that seems slower, to learn whether it is."""
+    (work, seconds), (best_work, best_seconds) = plan, best_plan
+    excess = seconds - best_seconds * work / best_work
+    samples = way.curve.samples_near(work)
+    period: float = REVISIT_PERIOD
+    if samples < 2 or (samples < SAMPLES_TO_TRUST and excess < best_seconds):
+        # Real batches may never come out at the planned size, so even this must taper off.
+        return way.passed_over >= way.curve.calls // 16 * seconds
+    if way.route is not best.route and excess < COLD_SLOWDOWN * best_seconds:
+        # An engine may be slow on its first few calls of each shape, on each worker.
+        period = min(period, way.curve.calls**2 // 64)
+    return way.passed_over > period * max(excess, seconds / 4)
 
 
 def has_room(way: Way, free_threads: int) -> bool:

@@ -23,7 +23,7 @@ from tests.benchmarks import workloads
 from tests.benchmarks.contestants import THREADS, with_state
 from tests.examples.pages import LINES, draw_page
 
-ROUNDS = 5
+ROUNDS = 3
 CASES = []
 
 

@@ -66,7 +66,11 @@ def forest():
         labels, maps = run({"X": np.concatenate([request["X"] for request in requests])})
         return [(label, [row]) for label, row in zip(labels[:, None], maps, strict=True)]
 
-    return Workload(models.forest(), digits().requests, with_maps, (16, 64, 256))
+    # Where two classes tie, rounding picks the label, and a check of answers could not tell.
+    session = models.bare(models.forest())
+    scores = [sorted(session.run(None, request)[1][0].values()) for request in digits().requests]
+    clear = [r for r, s in zip(digits().requests, scores, strict=True) if s[-1] - s[-2] > 1e-3]
+    return Workload(models.forest(), clear, with_maps, (16, 64, 256))
 
 
 @functools.cache

@@ -208,3 +208,18 @@ def test_a_request_is_not_divided_once_a_probe_has_refuted_the_proof():
     simulation.send(graph.bucket(rows=10))
     simulation.run(until=1)
     assert [call.decision.work for call in graph.calls] == [10]
+
+
+@pytest.mark.parametrize("each", [0.020, 0.0245, 0.0255, 0.030])
+def test_a_quicker_backend_is_found_when_requests_are_near_the_longest_batch(each):
+    simulation = Simulation(2)
+    graph = SimulatedGraph(
+        simulation,
+        lambda work, way: work / 46080 * each * (0.75 if way.route.name == "quick" else 1),
+        routes=["first", "quick"],
+    )
+    simulation.callers(16, lambda: graph.bucket(46080))
+    simulation.run(4)
+    assert (
+        statistics.mean(call.decision.way.route.name == "quick" for call in since(graph, 2)) > 0.8
+    )
