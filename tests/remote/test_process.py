@@ -88,7 +88,7 @@ def shared_memory():
     sizes = {}
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:asyncinfer" in os.readlink(link):
+            if "asyncinfer-shared" in os.readlink(link):
                 sizes[link.stat().st_ino] = link.stat().st_blocks * 512
     return list(sizes.values())
 

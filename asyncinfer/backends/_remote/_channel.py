@@ -12,7 +12,6 @@ import os
 import pickle
 import socket
 import struct
-import sys
 import tempfile
 from typing import Any, BinaryIO
 
@@ -26,13 +25,18 @@ ALIGNMENT = 64
 
 # Where the pickle starts and ends, and the size of the file.
 _RING = struct.Struct("3Q")
+_NAME = "asyncinfer-shared"
 
 
 def anonymous_memory() -> BinaryIO:
-    if sys.platform == "linux":
+    # Builds of Python against an old C library, such as conda's, lack it even on Linux.
+    if hasattr(os, "memfd_create"):
         # Unlike a file in /dev/shm, this is not bound by a container's 64 MB.
-        return open(os.memfd_create("asyncinfer"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
+        descriptor = os.memfd_create(_NAME)
+    else:
+        descriptor, path = tempfile.mkstemp(prefix=_NAME)
+        os.unlink(path)
+    return open(descriptor, "r+b", buffering=0)
 
 
 class Channel:
