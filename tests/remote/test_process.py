@@ -103,7 +103,10 @@ def test_an_unknown_engine_is_unavailable():
 
 def test_a_child_that_cannot_start_is_unavailable(backend, monkeypatch):
     monkeypatch.setattr(sys, "executable", "false")
-    with pytest.raises(BackendUnavailableError, match="status 1|had died"), loaded(backend, NEGATE):
+    with (
+        pytest.raises(BackendUnavailableError, match=r"status 1|had died"),
+        loaded(backend, NEGATE),
+    ):
         pass
 
 
