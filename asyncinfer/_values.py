@@ -238,7 +238,7 @@ def close_enough(expected: Value, actual: Value) -> bool:
         return (
             isinstance(actual, dict)
             and expected.keys() == actual.keys()
-            and close_enough(np.array([*expected.values()]), np.array([*map(actual.get, expected)]))
+            and _close_items([*expected.values()], [*map(actual.get, expected)])
         )
     if isinstance(expected, list):
         return (
@@ -258,3 +258,14 @@ def close_enough(expected: Value, actual: Value) -> bool:
     # allowance of the tensor's large ones.
     scale = np.max(abs(wide), where=np.isfinite(wide), initial=1e-2)
     return np.allclose(actual.astype(np.float64), wide, 0, tolerance * scale, equal_nan=True)
+
+
+def _close_items(expected: list[Any], actual: list[Any]) -> bool:
+    """A map's float32 values arrive as Python floats, but have only float32's precision."""
+    ours, theirs = np.array(expected), np.array(actual)
+    if ours.dtype == theirs.dtype == np.float64:
+        with np.errstate(over="ignore"):
+            narrow = ours.astype(np.float32)
+            if np.array_equal(narrow, ours, equal_nan=True):
+                ours, theirs = narrow, theirs.astype(np.float32)
+    return close_enough(ours, theirs)

@@ -212,3 +212,9 @@ async def test_a_declaration_that_does_not_fit_fails_the_load(batching, message)
             await runtime.load(
                 parse("m (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }"), batching=batching
             )
+
+
+def test_the_float32_values_of_a_map_may_differ_by_float32_rounding():
+    score = np.float32(0.959)
+    assert close_enough({0: float(score)}, {0: float(np.nextafter(score, np.float32(1)))})
+    assert not close_enough({0: float(score)}, {0: 0.96})
