@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,6 +23,7 @@ from ._proto import pb
 from ._spans import OpenFile, Piece, Span, Stamp, chunks
 from ._stored import Stored
 from ._weights import with_weights
+from ._wire import Payloads
 
 ModelLike: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | pb.ModelProto | Model
@@ -55,6 +56,20 @@ class ModelSource:
     outputs: tuple[Feature, ...]
     overridable_inputs: tuple[Feature, ...]
     external_files: tuple[str, ...]
+    _payloads: Payloads = attrs.field(factory=dict, repr=False)
+
+
+@contextlib.contextmanager
+def edited(source: ModelSource, edit: Callable[[pb.ModelProto], bool]) -> Iterator[ModelSource]:
+    """`source` after an edit that keeps its signature, or itself if `edit` returns False."""
+    stored = Stored(source.name, source.skeleton, source._payloads).copy()
+    with contextlib.ExitStack() as stack:
+        if edit(stored.skeleton):
+            location, external_files = _rewrite(stack, stored)
+            source = attrs.evolve(
+                source, location=location, skeleton=stored.skeleton, external_files=external_files
+            )
+        yield source
 
 
 @contextlib.contextmanager
@@ -108,7 +123,12 @@ def _prepare(
         stored.fill_in()
     features = attrs.asdict(signature(stored.name, stored.skeleton), recurse=False)
     return ModelSource(
-        stored.name, location, stored.skeleton, **features, external_files=external_files
+        stored.name,
+        location,
+        stored.skeleton,
+        **features,
+        external_files=external_files,
+        payloads=stored.payloads,
     )
 
 

@@ -28,11 +28,12 @@ class Standing(enum.Enum):
 
 @attrs.define(eq=False)
 class Route:
-    """One backend of one graph."""
+    """One backend of one graph, or a second form of the model on it."""
 
     name: str
     slots: int | None = None  # None: it draws on the thread budget
     threads: int = 1
+    least_rows: int = 0  # it is passed over while fewer are waiting
     standing: Standing = Standing.ON_TRIAL
     reason: str = ""
     in_flight: int = 0
@@ -75,6 +76,7 @@ class Demand:
 
     work: int
     first_work: int
+    rows: int
     duration: float
     free_threads: int
     alone: bool  # nothing else wants a thread
@@ -95,7 +97,7 @@ class Placement:
     def __init__(self, routes: list[Route], *, widest: int, predictable: bool) -> None:
         routes[0].standing = Standing.TRUSTED
         self.routes = routes
-        self.ways = [Way(route, 0 if route.slots else route.threads) for route in routes]
+        self.ways = [*map(_narrow_way, routes)]
         self.widest = widest
         self.predictable = predictable
         self.guessed_rate = 0.0
@@ -104,6 +106,10 @@ class Placement:
 
     def add_wide(self, route: Route) -> None:
         self.ways.append(Way(route, self.widest, wide=True))
+
+    def add_route(self, route: Route) -> None:
+        self.routes = [*self.routes, route]  # workers read it without the lock
+        self.ways.append(_narrow_way(route))
 
     def stand_in(self, failed: Collection[Route], now: float) -> Route | None:
         """The first trusted route that is in service and has not failed this call."""
@@ -120,12 +126,13 @@ class Placement:
         route.asked_to_widen = way.curve.seconds(work) > WORTH_WIDENING
         return route.asked_to_widen
 
-    def trial(self, now: float) -> Way | None:
+    def trial(self, rows: int, now: float) -> Way | None:
         """A way whose answer to the next call should be compared with the real one."""
         for way in self.ways:
             route = way.route
-            if route.standing is Standing.ON_TRIAL and route.rests_until <= now:
-                return None if route.in_flight else way
+            is_due = route.standing is Standing.ON_TRIAL and route.rests_until <= now
+            if is_due and rows >= route.least_rows and not route.in_flight:
+                return way
         return None
 
     def choose(self, demand: Demand, now: float) -> Way | None:
@@ -133,7 +140,9 @@ class Placement:
         ways = [
             way
             for way in self.ways
-            if way.route.standing is Standing.TRUSTED and (demand.alone or not way.wide)
+            if way.route.standing is Standing.TRUSTED
+            and (demand.alone or not way.wide)
+            and demand.rows >= way.route.least_rows
         ]
         ways = [way for way in ways if way.route.rests_until <= now] or ways
         ways = [way for way in ways if way.route.name == demand.prefers] or ways
@@ -171,6 +180,10 @@ class Placement:
         way.passed_over = 0.0
         if way.route.rests_until <= now:
             way.route.failures = way.route.refusals = 0
+
+
+def _narrow_way(route: Route) -> Way:
+    return Way(route, 0 if route.slots else route.threads)
 
 
 def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, float]) -> bool:

@@ -252,7 +252,8 @@ class Policy:
                 decision.part_rows = _part_rows(lead, longest)
             if not decision.part_rows:
                 decision.widen = alone and placement.wants_widening(way, work)
-                decision.trial = placement.trial(now) if len(placement.routes) > 1 else None
+                if len(placement.routes) > 1:
+                    decision.trial = placement.trial(work // lead.row_work, now)
                 self._note_served(line, now)
                 self._reserve(decision, account)
             for _, tickets in groups:
@@ -274,7 +275,8 @@ class Policy:
             return first_way if has_room(first_way, free) else None
         unhurried = lead.tickets[0].deadline - now > 10 * first_way.curve.seconds(lead.work)
         share = max(lead.work, min(work, (work + account.work_in_flight) // placement.widest))
-        demand = Demand(share, lead.work, duration, free, alone, unhurried, lead.prefers)
+        rows = share // lead.row_work
+        demand = Demand(share, lead.work, rows, duration, free, alone, unhurried, lead.prefers)
         return placement.choose(demand, now)
 
     def _limit(self, lead: Bucket, way: Way, waiting: int, duration: float) -> int:

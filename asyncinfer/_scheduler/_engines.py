@@ -7,7 +7,7 @@ from time import monotonic
 
 import attrs
 
-from .._errors import InvalidInputError, RunError
+from .._errors import AsyncInferError, InvalidInputError, RunError
 from .._policy import Placement, Route, Standing, Way
 from .._tensors import DeviceTensor, Value
 from .._values import close_enough
@@ -17,6 +17,8 @@ from ._hooks import logger
 from ._request import Batch
 
 REFUSALS_TO_REST = 3
+# From this many rows in a call, a session's form for batches is worth loading and trying.
+MANY_ROWS = 4
 
 
 @attrs.frozen
@@ -62,6 +64,7 @@ class Engines:
         self._model = model
         self._candidates = [c.route if isinstance(c, Engine) else c for c in candidates]
         self._engines = {c.route: c for c in candidates if isinstance(c, Engine)}
+        self._forms: dict[Route, list[Route]] = {}  # of the routes that have been asked for one
         self.first = next(iter(self._engines.values())).session
         self.has_device = any(
             "device" in engine.backend.info.memory_types for engine in self._engines.values()
@@ -69,7 +72,16 @@ class Engines:
         self.placement = Placement(list(self._engines), widest=threads, predictable=predictable)
 
     def statuses(self) -> tuple[BackendStatus, ...]:
-        return tuple(_status(c) if isinstance(c, Route) else c for c in self._candidates)
+        return tuple(self._status(c) if isinstance(c, Route) else c for c in self._candidates)
+
+    def _status(self, route: Route) -> BackendStatus:
+        calls = route.calls + sum(form.calls for form in self._forms.get(route, ()))
+        if route.standing is Standing.REFUSED:
+            return BackendStatus(route.name, "passed over", route.reason, calls)
+        if route.rests_until > monotonic():
+            return BackendStatus(route.name, "resting", route.reason, calls)
+        state = "serving" if route.standing is Standing.TRUSTED else "on trial"
+        return BackendStatus(route.name, state, calls=calls)
 
     def check(self, options: RunOptions) -> None:
         for engine in self._engines.values():
@@ -170,6 +182,29 @@ class Engines:
         else:
             route.agreed()
 
+    def claim_form_for_batches(self, route: Route, rows: int) -> bool:
+        """With the lock held: whether to `load_for_batches`, which is so once at most."""
+        if rows < MANY_ROWS or route in self._forms:
+            return False
+        self._forms[route] = []
+        return self._engines[route].session.load_for_batches is not None
+
+    def load_for_batches(self, route: Route) -> Route | None:
+        """The route of the new form, for the placement to take up."""
+        engine = self._engines[route]
+        assert engine.session.load_for_batches is not None
+        try:
+            session = engine.session.load_for_batches()
+        except AsyncInferError as error:
+            logger.info("%s: %s has no form for batches: %s", self._model, route.name, error)
+            return None
+        if session is None:
+            return None
+        form = Route(route.name, route.slots, route.threads, least_rows=MANY_ROWS)
+        self._engines = {**self._engines, form: Engine(engine.backend, session, form)}
+        self._forms[route] = [form]
+        return form
+
     def widen(self, route: Route) -> bool:
         return self._engines[route].session.widen()
 
@@ -187,12 +222,3 @@ class Engines:
 
 def _is_elsewhere(value: Value, route: Route) -> bool:
     return isinstance(value, DeviceTensor) and value.backend != route.name
-
-
-def _status(route: Route) -> BackendStatus:
-    if route.standing is Standing.REFUSED:
-        return BackendStatus(route.name, "passed over", route.reason, route.calls)
-    if route.rests_until > monotonic():
-        return BackendStatus(route.name, "resting", route.reason, route.calls)
-    state = "serving" if route.standing is Standing.TRUSTED else "on trial"
-    return BackendStatus(route.name, state, calls=route.calls)

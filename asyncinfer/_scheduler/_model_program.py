@@ -308,6 +308,9 @@ class ModelProgram(Program):
             return None
         if batch.decision.widen:
             return partial(self._widen, batch.decision.way.route)
+        rows = batch.decision.work // batch.groups[0][0].row_work
+        if self.engines.claim_form_for_batches(batch.route, rows):
+            return partial(self._load_for_batches, batch.route)
         seconds = monotonic() - batch.started
         if len(batch.requests) == 1 and seconds > HUGE_SECONDS / 25:
             values = [*batch.requests[0].values, *(v for a in answers for v in a.values())]
@@ -320,6 +323,11 @@ class ModelProgram(Program):
         if self.engines.widen(route):
             with self.scheduler.lock:
                 self.placement.add_wide(route)
+
+    def _load_for_batches(self, route: Route) -> None:
+        if (form := self.engines.load_for_batches(route)) is not None:
+            with self.scheduler.lock:
+                self.placement.add_route(form)
 
     def release(self) -> None:
         while self._inline:

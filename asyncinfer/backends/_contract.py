@@ -148,11 +148,15 @@ class Session(abc.ABC):
             Otherwise how many calls are worth having in flight on the device or cluster.
         fixed_threads: The threads that every call uses, if the user has fixed them.
         runs_inline: Whether a short call may be made on the event loop's own thread.
+        load_for_batches: Loads another form of the model that may be quicker for many rows, or
+            returns None. It is called at most once, when such batches come. The session that it
+            gives is put on trial, placed by measurement and closed, like a second backend's.
     """
 
     slots: int | None = None
     fixed_threads: int | None = None
     runs_inline: bool = False
+    load_for_batches: Callable[[], Session | None] | None = None
 
     @abc.abstractmethod
     def run(self, inputs: dict[str, Value], outputs: Sequence[str], call: Call) -> list[Value]:

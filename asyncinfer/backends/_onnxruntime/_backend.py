@@ -17,6 +17,7 @@ from ..._model._source import ModelSource
 from .._contract import Backend, BackendInfo, Call, Session
 from .._options import LoadOptions, RunOptions
 from ._providers import CPU, chosen_providers
+from ._rewriting import load_rewritten
 from ._session import OnnxRuntimeSession
 from ._settings import Opener
 
@@ -46,7 +47,7 @@ class OnnxRuntimeBackend(Backend):
 
     def load(self, source: ModelSource, options: LoadOptions, call: Call) -> Session:
         opener = Opener(source.name, options, chosen_providers(options, CPU))
-        return OnnxRuntimeSession(source, opener, call)
+        return load_rewritten(source, opener, call) or OnnxRuntimeSession(source, opener, call)
 
 
 def trivial_model(ir_version: int = 8, domain: str = "", opset: int = 13) -> bytes:

@@ -36,16 +36,23 @@ _SHARED_WEIGHTS = "shared.weights"
 Spare = bytes | Snapshot | None
 
 
+def small_model(source: ModelSource) -> bytes | None:
+    """The whole model, if it is small enough to keep in memory."""
+    location = source.location
+    if isinstance(location, bytes):
+        return location
+    is_small = not source.external_files and os.path.getsize(location) <= SMALL_MODEL_BYTES
+    return Path(location).read_bytes() if is_small else None
+
+
 def load(
     source: ModelSource, opener: Opener, suffix: bytes, threads: int, call: Call, *, spare: bool
 ) -> tuple[Any, Spare]:
     """An engine session on the model plus `suffix`, and if `spare`, the means to open another."""
     location = source.location
     is_whole = not source.external_files
-    if isinstance(location, str) and is_whole and os.path.getsize(location) <= SMALL_MODEL_BYTES:
-        location = Path(location).read_bytes()
-    if isinstance(location, bytes):
-        model = location + suffix
+    if (model := small_model(source)) is not None:
+        model += suffix
         return opener.open(model, threads, call), model if spare else None
     snapshot = Snapshot(source)
     with contextlib.ExitStack() as cleanup:
