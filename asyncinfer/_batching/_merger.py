@@ -6,7 +6,7 @@ the runs alone, so no answer ever comes from a kind of batch that has not been c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from .._errors import BatchingError, RunError
@@ -59,7 +59,7 @@ class Merger:
         self, groups: Sequence[Group], outputs: Sequence[str], engine: Engine
     ) -> list[Result] | Uncut:
         """Each request's result: still uncut, if they came from just one call of `engine`."""
-        lengths = [form.lengths for form, _ in groups]
+        lengths = [form.lengths for form, _ in groups] if len(groups) > 1 else []
         padded = len(set(lengths)) > 1
         trims = self._known_trims(groups, outputs, lengths) if padded else {}
         if trims is not None and self.trusts(outputs):
@@ -88,7 +88,9 @@ class Merger:
         values: list[Value],
         trims: dict[str, Trim],
     ) -> Uncut:
-        rows = sum([form.rows * len(requests) for form, requests in groups])
+        rows = count = 0
+        for form, requests in groups:
+            rows, count = rows + form.rows * len(requests), count + len(requests)
         columns = {}
         for name, value in zip(outputs, values, strict=True):
             axis, trim = self.plan.layout.outputs[name], trims.get(name)
@@ -97,7 +99,7 @@ class Merger:
             if trim is not None and not trim.fits(value, axis, padded_lengths(groups)):
                 raise _RefutedError(_cannot_trim(name))
             columns[name] = value, axis, trim.axes if trim else {}
-        return Uncut(groups, columns)
+        return Uncut(groups, count, columns)
 
     def _probe(
         self, groups: Sequence[Group], outputs: Sequence[str], engine: Engine, padded: bool
@@ -169,7 +171,7 @@ class Merger:
             trims[name] = trim
         return trims
 
-    def _compare(self, alone: list[Result], together: list[Result]) -> None:
+    def _compare(self, alone: list[Result], together: Iterable[Result]) -> None:
         if not self.plan.declaration.exact:
             return
         for expected, actual in zip(alone, together, strict=True):

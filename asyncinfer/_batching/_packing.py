@@ -128,4 +128,4 @@ class Packing:
             if name not in self._links.values()
         }
         next_records = records.view(f"V{self._record.itemsize}").tolist()
-        return Uncut([(self._form, steps)], visible, {RECORD: next_records})
+        return Uncut([(self._form, steps)], count, visible, {RECORD: next_records})

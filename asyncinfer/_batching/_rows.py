@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 from .._errors import RunError
-from .._tensors import Array, Value
+from .._tensors import Array, Value, namer
 from ._plan import Form, Plan
 
 # A form, and the values of each request that has it.
@@ -105,7 +105,7 @@ def check_rows(plan: Plan, name: str, value: Value, rows: int) -> None:
         raise RunError(f"{plan.signature.model}: {name!r} did not come out with {rows} rows")
 
 
-@attrs.frozen
+@attrs.define
 class Uncut:
     """The outputs of a merged call, each with its batch axis and its trims.
 
@@ -114,30 +114,25 @@ class Uncut:
     """
 
     groups: Sequence[Group]
+    requests: int
     outputs: Mapping[str, tuple[Value, int | None, Mapping[int, int]]]
     ready: Mapping[str, list[Value]] = attrs.field(factory=dict)
 
     @property
     def is_quick_to_cut(self) -> bool:
-        pieces = len(self.outputs) * sum([len(requests) for _, requests in self.groups])
-        size = sum([getattr(value, "nbytes", 0) for value, _, _ in self.outputs.values()])
-        copied_whole = [axis for _, axis, _ in self.outputs.values() if axis is None]
-        return pieces <= QUICK_PIECES and size <= QUICK_BYTES and not copied_whole
+        size = 0
+        for value, axis, _ in self.outputs.values():
+            if axis is None:  # it is copied whole for each request
+                return False
+            size += getattr(value, "nbytes", 0)
+        return self.requests * len(self.outputs) <= QUICK_PIECES and size <= QUICK_BYTES
 
-    def cut(self) -> list[dict[str, Value]]:
+    def cut(self) -> Iterator[dict[str, Value]]:
         """Each request's result."""
-        results: list[dict[str, Value]] = []
-        columns = {
-            name: _split(value, axis, self.groups, trims)
-            for name, (value, axis, trims) in self.outputs.items()
-        }
-        for name, parts in (*columns.items(), *self.ready.items()):
-            if results:
-                for result, part in zip(results, parts, strict=True):
-                    result[name] = part
-            else:
-                results = [{name: part} for part in parts]
-        return results
+        columns = [
+            _split(value, axis, self.groups, trims) for value, axis, trims in self.outputs.values()
+        ]
+        return map(namer((*self.outputs, *self.ready)), *columns, *self.ready.values())
 
 
 def _split(

@@ -26,7 +26,15 @@ REVISITED = (2, 1 / 2, 4, 1 / 4)
 
 
 class CostCurve:
+    """What calls have cost, against their work.
+
+    Attributes:
+        fixed_seconds: The part of a call's cost that does not grow with its work.
+    """
+
     def __init__(self) -> None:
+        self.fixed_seconds = 0.0
+        self._best = -1.0, 0  # the last answer of `best_work`, while no point has moved
         self._samples: dict[int, deque[tuple[float, int]]] = {}  # (seconds per work, work)
         self._works: list[int] = []
         self._seconds: list[float] = []
@@ -43,24 +51,26 @@ class CostCurve:
         self.calls += 1
         octave = work.bit_length()
         index = bisect_left(self._works, 1 << (octave - 1))
-        samples = self._samples.get(octave)
-        if samples is None:
-            samples = self._samples[octave] = deque(maxlen=SAMPLES_KEPT)
+        if is_new := octave not in self._samples:
+            self._samples[octave] = deque(maxlen=SAMPLES_KEPT)
             self._works.insert(index, work)
             self._seconds.insert(index, seconds)
+        samples = self._samples[octave]
         samples.append((max(seconds, 1e-7) / work, work))
         # Noise only ever adds time, so a quick sample is nearer the truth than the median is.
         rate, typical = sorted(samples)[(len(samples) - 1) // 3]
-        self._works[index] = typical
-        self._seconds[index] = rate * typical
+        if is_new or (typical, rate * typical) != (self._works[index], self._seconds[index]):
+            self._works[index] = typical
+            self._seconds[index] = rate * typical
+            self.fixed_seconds = self._intercept()
+            self._best = -1.0, 0
 
     def samples_near(self, work: int) -> int:
         return len(self._samples.get(work.bit_length(), ()))
 
-    def fixed_seconds(self) -> float:
-        """The part of a call's cost that does not grow with its work."""
+    def _intercept(self) -> float:
         works, seconds = self._works, self._seconds
-        if not works or works[-1] < 1.5 * works[0]:
+        if works[-1] < 1.5 * works[0]:
             return 0.0
         least = min(seconds)  # less work never truly costs more
         slope = (seconds[-1] - least) / (works[-1] - works[0])
@@ -78,29 +88,32 @@ class CostCurve:
             share = (work - works[above - 1]) / (works[above] - works[above - 1])
             return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
         nearest = 0 if above == 0 else -1
-        fixed = min(self.fixed_seconds(), seconds[nearest])
+        fixed = min(self.fixed_seconds, seconds[nearest])
         return fixed + (seconds[nearest] - fixed) * work / works[nearest]
 
     def work_within(self, duration: float) -> int:
         """The most work that a call of this duration holds, as far as it is safe to guess."""
         works, seconds = self._works, self._seconds
-        known_work, known_seconds = 0, self.fixed_seconds()
+        known_work, known_seconds = 0, self.fixed_seconds
         for index, (work, cost) in enumerate(zip(works, seconds, strict=True)):
             if cost > duration and min(seconds[index:]) > duration:
                 share = max(duration - known_seconds, 0.0) / max(cost - known_seconds, 1e-9)
                 return int(known_work + share * (work - known_work))
             known_work, known_seconds = work, cost
-        fixed = min(self.fixed_seconds(), known_seconds * (1 - 1 / LARGEST_LEAP))
+        fixed = min(self.fixed_seconds, known_seconds * (1 - 1 / LARGEST_LEAP))
         return int(known_work * (duration - fixed) / (known_seconds - fixed))
 
     def longest_work(self, duration: float) -> int:
         """`work_within`, stretched where a short call would be all fixed cost."""
-        return self.work_within(max(duration, 2 * self.fixed_seconds()))
+        return self.work_within(max(duration, 2 * self.fixed_seconds))
 
     def best_work(self, duration: float) -> int:
         """The most work to put in a call: up to the size with the best rate so far."""
-        if not self._works:
-            return 0
+        if self._works and duration != self._best[0]:
+            self._best = duration, self._work_at_best_rate(duration)
+        return self._best[1]
+
+    def _work_at_best_rate(self, duration: float) -> int:
         most = self.longest_work(duration)
         if len(self._works) == 1:
             return max(most, 2 * self._works[0])  # one point cannot tell fixed cost from the rest
@@ -121,7 +134,7 @@ class CostCurve:
         if self._turn % EXPLORE_PERIOD or self.calls < 3 * EXPLORE_PERIOD:
             return best
         most = min(self.longest_work(duration), waiting)
-        if self.seconds(most) < 2 * (self.fixed_seconds() + CALL_OVERHEAD):
+        if self.seconds(most) < 2 * (self.fixed_seconds + CALL_OVERHEAD):
             return best  # while most of the cost is fixed, smaller can only be worse
         for octave in range(most.bit_length(), least.bit_length() - 1, -1):
             # Counting tries, not samples, ends the search for sizes that requests never add up to.

@@ -50,7 +50,7 @@ def gather(lead: Bucket, others: list[Bucket], limit: int, curve: CostCurve) -> 
 
     rows = requests * lead.rows
     useful = rows * longest
-    fixed = curve.fixed_seconds()
+    fixed = curve.fixed_seconds
     # The fixed cost of a call, as the amount of work that would take as long.
     fixed_work = (fixed + CALL_OVERHEAD) * max(limit, 1) / max(curve.seconds(limit) - fixed, 1e-9)
     by_length = sorted(others, key=lambda bucket: bucket.row_work)

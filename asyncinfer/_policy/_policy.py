@@ -284,7 +284,7 @@ class Policy:
         curve = way.curve
         limit = curve.next_work(duration, lead.work, waiting)
         account = lead.account
-        divisible_seconds = curve.seconds(waiting) - curve.fixed_seconds()
+        divisible_seconds = curve.seconds(waiting) - curve.fixed_seconds
         crowd = waiting + account.work_in_flight
         if divisible_seconds > WORTH_SHARING:
             # Callers who have just been answered are likely to be on their way back. Short batches

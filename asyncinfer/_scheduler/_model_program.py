@@ -54,13 +54,13 @@ class ModelProgram(Program):
         engines: Engines,
         findings: Findings,
     ) -> None:
+        self.all_outputs = tuple(signature.output_by_name)
         super().__init__(signature.model, scheduler, account, engines.placement)
         self.signature = signature
         self.engines = engines
         self.runs_inline = findings.steady and engines.first.runs_inline
         self.forms_run_inline = findings.steady_by_form and engines.first.runs_inline
         self.has_device = engines.has_device
-        self._all_outputs = tuple(signature.output_by_name)
         self.row_axes = findings.row_axes
         self._verdict = findings.verdict
         self._merger = Merger(findings.plan) if findings.plan else None
@@ -160,9 +160,9 @@ class ModelProgram(Program):
         """The kind for a stream's further steps like this one, if they can be packed."""
         kind, merger = step.kind, self._merger
         packed = self._kinds.get(key := (kind, given, links, overlap))
-        if packed is None and merger and kind.form and merger.trusts(self._all_outputs):
+        if packed is None and merger and kind.form and merger.trusts(self.all_outputs):
             wiring = (
-                dict(zip(kind.names, step.values, strict=True)),
+                kind.name_inputs(*step.values),
                 given,
                 dict(links),
                 dict(overlap),
@@ -211,14 +211,14 @@ class ModelProgram(Program):
 
     def check_output(self, name: Any, terms: Terms) -> None:
         self.signature.output(name)
-        if name not in (terms.outputs or self._all_outputs):
+        if name not in (terms.outputs or self.all_outputs):
             raise InvalidInputError(f"{self.name}: {name!r} is not among this run's `outputs`")
 
     # Answering them.
 
     def compute(self, batch: Batch) -> list[Any] | Uncut:
         kind, requests = batch.groups[0]
-        outputs = kind.terms.outputs or self._all_outputs
+        outputs = kind.outputs
 
         def engine(inputs: dict[str, Value]) -> list[Value]:
             return self.engines.run(inputs, outputs, batch)
@@ -226,8 +226,7 @@ class ModelProgram(Program):
         if kind.packing is not None:
             return kind.packing.run([request.values for request in batch.requests], outputs, engine)
         if len(batch.requests) == 1:
-            inputs = dict(zip(kind.names, requests[0].values, strict=True))
-            return [dict(zip(outputs, engine(inputs), strict=True))]
+            return [kind.name_outputs(*engine(kind.name_inputs(*requests[0].values)))]
 
         merger = self._merger
         assert merger is not None
@@ -246,16 +245,15 @@ class ModelProgram(Program):
     def run_inline(self, request: Request) -> bool:
         # It takes no lock. `release` comes after the flags are set, and waits for this set.
         kind, tally = request.kind, self.tally
-        outputs = kind.terms.outputs or self._all_outputs
         try:
             self._inline.add(request)
             if self.closed_because or self.drained:
                 return False
-            inputs = dict(zip(kind.names, request.values))  # noqa: B905
+            inputs = kind.name_inputs(*request.values)
             started = monotonic()
-            values = self.engines.first.run(inputs, outputs, kind.inline_call)
+            values = self.engines.first.run(inputs, kind.outputs, kind.inline_call)
             seconds = monotonic() - started
-            request.answer = dict(zip(outputs, values))  # noqa: B905
+            request.answer = kind.name_outputs(*values)
             if kind.terms.fills:
                 self.fill(request, request.answer)
         except Exception:
@@ -290,7 +288,7 @@ class ModelProgram(Program):
     def divide(self, request: Request, rows: int) -> list[Request]:
         assert self._merger is not None
         kind = request.kind
-        values = dict(zip(kind.names, request.values, strict=True))
+        values = kind.name_inputs(*request.values)
         terms = kind.terms._replace(fills=False, is_part=True)
         return [
             self.request(slice_rows(self._merger.plan, values, start, start + rows), terms)

@@ -38,6 +38,7 @@ class Program(abc.ABC):
         drained: Whether it is swapped or closed, and nothing uses it any more.
     """
 
+    all_outputs: tuple[str, ...] = ()
     always_borrows = False
     runs_inline = forms_run_inline = False
     has_device = False

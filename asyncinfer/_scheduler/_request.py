@@ -14,7 +14,7 @@ from .._batching import Form, Packing, Uncut
 from .._errors import AsyncInferError, RunError
 from .._loop import Departure, Waiter
 from .._policy import Bucket, Decision
-from .._tensors import Value
+from .._tensors import Value, namer
 from ..backends import Call, RunOptions
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Kind(Bucket):
         self.program = program
         self.terms = terms
         self.names = names
+        self.outputs = terms.outputs or program.all_outputs
+        self.name_inputs, self.name_outputs = namer(names), namer(self.outputs)
         self.form = form
         self.packing: Packing | None = None
         # Where its shared inputs are among a request's values.

@@ -128,7 +128,7 @@ class Scheduler:
                 f"{live.name}: {live.account.room:,} requests are queued, which is max_queued"
             )
         if live is not program:
-            inputs = dict(zip(request.kind.names, request.values, strict=True))
+            inputs = request.kind.name_inputs(*request.values)
             request.kind = live.request(inputs, request.kind.terms).kind
         return request
 

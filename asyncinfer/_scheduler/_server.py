@@ -137,7 +137,7 @@ class Server:
             if answers.is_quick_to_cut and not batch.fills:
                 batch.uncut = answers
                 return []
-            answers = answers.cut()
+            answers = [*answers.cut()]
         self.fill(batch, answers)
         return answers
 

@@ -26,6 +26,7 @@ from ._values import ExtendedTypes
 # One call to compute while the next one's inputs are copied.
 DEVICE_SLOTS = 2
 _EngineRunOptions = ort.RunOptions
+_NEVER_STOPPED = ort.RunOptions()  # passing None takes two microseconds longer
 
 
 class OnnxRuntimeSession(Session):
@@ -59,7 +60,7 @@ class OnnxRuntimeSession(Session):
     def run(self, inputs: dict[str, Value], outputs: Sequence[str], call: Call) -> list[Value]:
         try:
             if call.inline and call.options is None and self._is_plain:
-                results: list[Value] = self._narrow.run(outputs, inputs, None)
+                results: list[Value] = self._narrow.run(outputs, inputs, _NEVER_STOPPED)
                 return results
             # Each call has its own, as `terminate` may be set after the call has returned.
             settings = _EngineRunOptions() if call.options is None else run_options(call.options)
