@@ -132,11 +132,11 @@ class Editor:
         self._added[-1].attribute.extend(a for a in node.attribute if a.name not in settings)
         return output
 
-    def add_on_axis(self, operator: str, value: str, axis: int) -> str:
-        """Add a Squeeze or an Unsqueeze, whose axes became an input in opset 13."""
+    def add_on_axes(self, operator: str, value: str, axes: Sequence[int], **settings: int) -> str:
+        """Add a Squeeze, Unsqueeze or ReduceSum, whose axes became an input in opset 13."""
         if self.opset < 13:
-            return self.add(operator, value, axes=[axis])
-        return self.add(operator, value, self.constant([axis], np.int64))
+            return self.add(operator, value, axes=axes, **settings)
+        return self.add(operator, value, self.constant(axes, np.int64), **settings)
 
     def constant(self, value: ArrayLike, dtype: type[np.generic] = np.float32) -> str:
         output = self.add("Constant")

@@ -15,8 +15,9 @@ FIRST_REST = 0.5
 LONGEST_REST = 30.0
 # Below this, waking an engine's thread pool costs more than the extra threads save.
 WORTH_WIDENING = 300e-6
-# A slower way gets about one part in this many of the time, to see whether it is still slower.
-REVISIT_PERIOD = 100
+# A slower way gets about one part in this many of the time, to see whether it is still slower:
+# the first figure at first, and nearer the second with each visit that finds it so.
+REVISIT_PERIOD, LONGEST_REVISIT_PERIOD = 100, 500
 COLD_SLOWDOWN = 10
 
 
@@ -68,6 +69,7 @@ class Way:
     wide: bool = False
     curve: CostCurve = attrs.field(factory=CostCurve)
     passed_over: float = 0.0  # seconds given to other ways since this one had a call
+    visits: int = 0  # calls that it was given to learn from, since it last seemed the best
 
 
 @attrs.frozen
@@ -153,9 +155,11 @@ class Placement:
         plans = {way: self._plan(way, demand) for way in ways}
         best = min(free, key=lambda way: plans[way][1] / plans[way][0] if way.curve else inf)
         _, best_seconds = plans[best]
+        best.visits = 0
         if demand.may_explore:
             for way in free:
                 if way is not best and _is_due(way, plans[way], best, plans[best]):
+                    way.visits += 1
                     return way
         for way in ways:
             if way not in free and way.curve:
@@ -191,7 +195,7 @@ def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, 
     (work, seconds), (best_work, best_seconds) = plan, best_plan
     excess = seconds - best_seconds * work / best_work
     samples = way.curve.samples_near(work)
-    period: float = REVISIT_PERIOD
+    period = min(REVISIT_PERIOD * (1 + way.visits), LONGEST_REVISIT_PERIOD)
     if samples < 2 or (samples < SAMPLES_TO_TRUST and excess < best_seconds):
         # Real batches may never come out at the planned size, so even this must taper off.
         return way.passed_over >= way.curve.calls // 16 * seconds

@@ -14,6 +14,7 @@ from typing import Any
 
 import attrs
 
+from ._costs import CALL_OVERHEAD
 from ._deadlines import Shelf
 from ._grouping import Groups, gather, padded_work, relatives
 from ._placement import Demand, Way, has_room
@@ -33,6 +34,7 @@ WORTH_SHARING = 200e-6
 SHORT_BATCH = 0.01
 CALM_CALLS_TO_WIDEN = 2
 MOST_PARTS = 1024
+PART_OVERHEAD = 0.02  # the share of a part's time that may go on the fixed cost of a call
 
 
 @attrs.define(eq=False)
@@ -321,6 +323,8 @@ def _part_rows(bucket: Bucket, duration: float) -> int:
     curve = placement.ways[0].curve
     seconds = curve.seconds(bucket.work) if curve else placement.guessed_rate * bucket.work
     if seconds > 2 * duration:
+        # Small parts stay in the caches, and keep all workers busy to the end.
+        duration = min(duration, (curve.fixed_seconds + CALL_OVERHEAD) / PART_OVERHEAD)
         work = curve.longest_work(duration) if curve else int(duration / placement.guessed_rate)
         rows = min(rows, max(work // bucket.row_work, 1))
     # Cutting holds the scheduler's lock. Parts that are still over `max_rows` are cut in turn.

@@ -77,6 +77,26 @@ def test_chains_of_arithmetic_are_fused(nodes, opset, left):
         assert_same(model, fused, {"x": x})
 
 
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(
+    ("convolution", "absorbs"),
+    [
+        ("Conv(a, point)", True),
+        ("Conv <strides = [2, 2], pads = [0, 0, 0, 0]> (a, wide, bias)", True),
+        ("Conv <group = 2> (a, split, bias)", True),
+        ("Conv <pads = [0, 0, 0, 1]> (a, wide, bias)", False),
+        ('Conv <auto_pad = "SAME_UPPER"> (a, wide)', False),
+    ],
+)
+def test_a_convolution_absorbs_a_scale_and_shift_unless_it_pads(convolution, absorbs, opset):
+    nodes = f"r = Relu(c)  m = Mul(scale, r)  a = Add(m, shift)  y = {convolution}"
+    shapes = {"point": (4, 2, 1, 1), "wide": (4, 2, 3, 3), "split": (4, 1, 2, 2), "bias": (4,)}
+    model = with_weights(after_a_convolution(nodes, opset=opset), **shapes)
+    fused = rewritten(fuse, model)
+    assert ("BatchNormalization" in operators(fused)) != absorbs
+    assert_same(model, fused, {"x": noise(2, 3, 7, 6)})
+
+
 @pytest.mark.parametrize(
     ("nodes", "inputs", "outputs"),
     [

@@ -84,12 +84,35 @@ def _bounds(editor: Editor, clip: pb.NodeProto) -> tuple[float | None, ...]:
 
 
 def _scale_and_shift(editor: Editor, mul: pb.NodeProto, image: str, channels: int) -> None:
-    """The engine folds a batch normalisation into the convolution before it, if there is one."""
     add = editor.sole_user(mul, "Add") if mul.op_type == "Mul" else None
     if add is None:
         return
     scale, shift = _other_operand(editor, mul, image), _other_operand(editor, add, mul.output[0])
-    if scale is not None and shift is not None:
+    if scale is None or shift is None:
+        return
+    after = editor.sole_user(add, "Conv")
+    if after is not None and after.input[0] == add.output[0] and _can_absorb(editor, after):
+        # The engine works out the new weights as it loads.
+        weights, *bias = filter(None, after.input[1:])
+        sums = editor.add_on_axes("ReduceSum", weights, [1, 2, 3], keepdims=0)
+        new_bias = editor.add("Mul", sums, editor.constant(shift))
+        new_bias = editor.add("Add", new_bias, *bias) if bias else new_bias
+        editor.add_like(after, image, editor.add("Mul", weights, editor.constant(scale)), new_bias)
+        editor.replace([mul, add, after])
+    else:
+        # The engine folds this into the convolution before it, or runs it in the blocked layout.
         columns = [editor.constant([value] * channels) for value in (scale, shift, 0, 1)]
         editor.add("BatchNormalization", image, *columns, epsilon=0.0)
         editor.replace([mul, add])
+
+
+def _can_absorb(editor: Editor, convolution: pb.NodeProto) -> bool:
+    """Whether its weights are constant, and it has no padding, which would be shifted too."""
+    shape = _weights(editor, convolution)
+    biases = [editor.float_shape(name) for name in convolution.input[2:] if name]
+    is_padded = any(
+        (attribute.name == "pads" and any(attribute.ints)) or attribute.s.startswith(b"SAME")
+        for attribute in convolution.attribute
+    )
+    is_constant = len(shape) == 4 and biases in ([], [shape[:1]])
+    return is_constant and not is_padded

@@ -30,15 +30,14 @@ def _turn_chains(editor: Editor) -> None:
             if node.op_type == "Conv" and not _is_one_dimensional(editor, node):
                 break
             chain.append(node)
-        image = editor.add_on_axis(
-            "Unsqueeze", editor.add("Transpose", first.input[0], perm=[1, 2, 0]), 0
-        )
+        turned = editor.add("Transpose", first.input[0], perm=[1, 2, 0])
+        image = editor.add_on_axes("Unsqueeze", turned, [0])
         for node in chain:
             is_convolution = node.op_type == "Conv"
             image = (
                 _convolve(editor, node, image) if is_convolution else editor.add_like(node, image)
             )
-        editor.add("Transpose", editor.add_on_axis("Squeeze", image, 0), perm=[2, 0, 1])
+        editor.add("Transpose", editor.add_on_axes("Squeeze", image, [0]), perm=[2, 0, 1])
         editor.replace(chain)
 
 
@@ -54,5 +53,5 @@ def _convolve(editor: Editor, node: pb.NodeProto, image: str) -> str:
             settings["pads"] = [size for pad in attribute.ints for size in (pad, 0)]
         elif attribute.ints:  # the kernel's shape, its strides or its dilations
             settings[attribute.name] = [*attribute.ints, 1]
-    weights = editor.add_on_axis("Unsqueeze", node.input[1], 3)
+    weights = editor.add_on_axes("Unsqueeze", node.input[1], [3])
     return editor.add_like(node, image, weights, *node.input[2:], **settings)
