@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -227,14 +228,19 @@ def encode(
 
 
 def _is_light(message: Message) -> bool:
-    """Whether it holds no tensor, graph or long list. Asking for its size would serialise it."""
+    """Whether it holds no large tensor, graph or long list. Asking its size would serialise it."""
     if isinstance(message, pb.NodeProto):
         return all(map(_is_light, message.attribute))
     if isinstance(message, pb.AttributeProto):
-        return not any(
-            field.message_type or (field.is_repeated and len(value) > _CHUNK_ITEMS)
+        return all(
+            not field.message_type and len(value) <= _CHUNK_ITEMS
+            if field.is_repeated
+            else not field.message_type or _is_light(value)
             for field, value in message.ListFields()
         )
+    if isinstance(message, _T):
+        is_here = message.data_location != _T.EXTERNAL and message.data_type != _T.STRING
+        return is_here and len(message.dims) <= 8 and math.prod(message.dims) <= _CHUNK_ITEMS
     return isinstance(message, pb.ValueInfoProto | pb.StringStringEntryProto)
 
 
