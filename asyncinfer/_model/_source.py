@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -20,6 +19,7 @@ from . import _read, _write
 from ._features import signature
 from ._model import Model, not_a_model
 from ._proto import pb
+from ._scratch import scratch_folder
 from ._spans import OpenFile, Piece, Span, Stamp, chunks
 from ._stored import Stored
 from ._weights import with_weights
@@ -149,9 +149,7 @@ def _place(stack: contextlib.ExitStack, pieces: list[Piece]) -> str | bytes:
 
 
 def _private_file(stack: contextlib.ExitStack, pieces: list[Piece]) -> Path:
-    # On Windows an engine may still have the weights mapped, and then they cannot be removed.
-    folder = tempfile.TemporaryDirectory(prefix="asyncinfer-", ignore_cleanup_errors=True)
-    path = Path(stack.enter_context(folder), "model.onnx").absolute()
+    path = (stack.enter_context(scratch_folder()) / "model.onnx").absolute()
     _write.write(path, pieces)
     return path
 

@@ -189,21 +189,23 @@ class Engines:
         self._forms[route] = []
         return self._engines[route].session.load_for_batches is not None
 
-    def load_for_batches(self, route: Route) -> Route | None:
-        """The route of the new form, for the placement to take up."""
-        engine = self._engines[route]
-        assert engine.session.load_for_batches is not None
+    def load_for_batches(self, route: Route) -> Session | None:
+        session = self._engines[route].session
+        load, session.load_for_batches = session.load_for_batches, None
+        assert load is not None
         try:
-            session = engine.session.load_for_batches()
-        except AsyncInferError as error:
+            return load()
+        except (AsyncInferError, OSError) as error:
             logger.info("%s: %s has no form for batches: %s", self._model, route.name, error)
             return None
-        if session is None:
-            return None
+
+    def add_form_for_batches(self, route: Route, session: Session) -> None:
+        """Call it with the lock held."""
         form = Route(route.name, route.slots, route.threads, least_rows=MANY_ROWS)
-        self._engines = {**self._engines, form: Engine(engine.backend, session, form)}
+        # A new dict, since callers read it without the lock.
+        self._engines = {**self._engines, form: Engine(self._engines[route].backend, session, form)}
         self._forms[route] = [form]
-        return form
+        self.placement.add_route(form)
 
     def widen(self, route: Route) -> bool:
         return self._engines[route].session.widen()

@@ -325,7 +325,7 @@ class ModelProgram(Program):
     def _load_for_batches(self, route: Route) -> None:
         if (form := self.engines.load_for_batches(route)) is not None:
             with self.scheduler.lock:
-                self.placement.add_route(form)
+                self.engines.add_form_for_batches(route, form)
 
     def release(self) -> None:
         while self._inline:

@@ -154,7 +154,7 @@ def test_with_no_temporary_folder_a_model_still_runs(onnxruntime, scratch):
 
 def test_a_killed_process_leaves_no_scratch_folder(scratch):
     code = """
-from asyncinfer.backends._files import scratch_folder
+from asyncinfer._model._scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "weights").write_bytes(b"1")
     print(flush=True)

@@ -19,7 +19,7 @@ from tests.models import bare, parse, ppocr, silero
 
 NUMBERS = """float zero = {0}, float three = {3}, float six = {6}, float sixth = {0.16666667},
     float[1] scale = {1.5}, float[1] shift = {-0.25}, float[1, 1, 1, 1, 1] deep = {2},
-    float[2, 1, 1] each = {2, 3}"""
+    float[1, 1, 2] each = {2, 3}, float far = {-30000}"""
 GATE = "a = Add(c, three)  k = Clip(a, zero, six)"
 
 
@@ -33,10 +33,10 @@ def with_weights(model, **shapes):
     return model
 
 
-def after_a_convolution(nodes, inputs="", outputs="", opset=21):
+def after_a_convolution(nodes, inputs="", outputs="", opset=21, channels=16):
     text = f"""g (float[n, 3, h, v] x {inputs}) => (float[] y {outputs}) <{NUMBERS}>
         {{ c = Conv <pads = [1, 1, 1, 1]> (x, w)  {nodes} }}"""
-    return with_weights(parse(text, opset), w=(2, 3, 3, 3))
+    return with_weights(parse(text, opset), w=(channels, 3, 3, 3))
 
 
 def rewritten(edit, model):
@@ -90,11 +90,31 @@ def test_chains_of_arithmetic_are_fused(nodes, opset, left):
 )
 def test_a_convolution_absorbs_a_scale_and_shift_unless_it_pads(convolution, absorbs, opset):
     nodes = f"r = Relu(c)  m = Mul(scale, r)  a = Add(m, shift)  y = {convolution}"
-    shapes = {"point": (4, 2, 1, 1), "wide": (4, 2, 3, 3), "split": (4, 1, 2, 2), "bias": (4,)}
+    shapes = {"point": (4, 16, 1, 1), "wide": (4, 16, 3, 3), "split": (4, 8, 2, 2), "bias": (4,)}
     model = with_weights(after_a_convolution(nodes, opset=opset), **shapes)
     fused = rewritten(fuse, model)
     assert ("BatchNormalization" in operators(fused)) != absorbs
     assert_same(model, fused, {"x": noise(2, 3, 7, 6)})
+
+
+def test_a_shift_that_centres_the_data_loses_no_digits():
+    nodes = "r = Relu(x)  m = Mul(r, one)  a = Add(m, far)  y = Conv(a, wide)"
+    text = f"""g (float[n, 16, h, v] image) => (float[] y) <{NUMBERS}, float one = {{1}}>
+        {{ x = Conv(image, identity)  {nodes} }}"""
+    model = with_weights(parse(text), wide=(16, 16, 3, 3))
+    identity = np.eye(16, dtype=np.float32).reshape(16, 16, 1, 1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(identity, "identity"))
+    assert_same(model, rewritten(fuse, model), {"image": noise(1, 16, 8, 8) + 30000})
+
+
+def test_an_infinity_that_the_model_saturates_does_not_become_nan(onnxruntime):
+    nodes = "m = Mul(c, scale)  a = Add(m, shift)  s = Sigmoid(a)  y = Conv(s, point)"
+    x = noise(1, 3, 4, 4)
+    x[0, 0, 0, 0] = np.inf
+    for channels in 16, 20, 24:
+        model = after_a_convolution(nodes, channels=channels)
+        model = with_weights(model, point=(20, channels, 1, 1))
+        assert np.isfinite(run(load(onnxruntime, model), "y", x=x)).all()
 
 
 @pytest.mark.parametrize(
@@ -148,16 +168,21 @@ def test_quantised_models_are_left_alone(onnxruntime, tmp_path):
     assert "Clip" in operators(onnx.load(tmp_path / "saved.onnx"))
 
 
-def test_external_weights_and_supplied_ones_survive_fusing(tmp_path):
-    nodes = "m = Mul(scale, c)  a = Add(m, shift)  y = Conv(a, large)"
-    model = with_weights(after_a_convolution(nodes), large=(1024, 2, 1, 1))
+def test_external_weights_and_supplied_ones_survive_fusing_and_saving(tmp_path):
+    nodes = "m = Mul(scale, c)  a = Add(m, shift)  d = Conv(a, large)  y = Max(d, floor)"
+    weights = {"large": (1024, 16, 1, 1), "floor": (1024, 4, 4)}
+    model = with_weights(after_a_convolution(nodes), **weights)
     inputs = {"x": noise(1, 3, 4, 4)}
     (expected,) = bare(model).run(None, inputs)
-    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    path, saved = tmp_path / "model.onnx", tmp_path / "saved.onnx"
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, location="model.onnx.data")
+    options = asyncinfer.LoadOptions(optimized_model_path=saved)
+    doubled = {name: 2 * noise(*shape) for name, shape in weights.items()}
     with asyncinfer.open_runtime() as runtime:
-        assert close_enough(expected, runtime.load_sync(path).run_sync(inputs)["y"])
-        doubled = runtime.load_sync(path, weights={"large": 2 * noise(1024, 2, 1, 1)})
-        assert close_enough(2 * expected, doubled.run_sync(inputs)["y"])
+        for supplied, factor in (None, 1), (doubled, 2):
+            graph = runtime.load_sync(path, weights=supplied, options=options)
+            assert close_enough(factor * expected, graph.run_sync(inputs)["y"])
+            assert close_enough(factor * expected, bare(str(saved)).run(None, inputs)[0])
 
 
 def test_a_model_loads_as_it_is_without_a_temporary_folder(onnxruntime, monkeypatch, tmp_path):

@@ -15,6 +15,10 @@ from ..._model._proto import pb
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _KEEP_SHAPE = ("BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "Relu", "Sigmoid")
 _MOST_CHANNELS = 1 << 14
+# The blocked layout pads channels up to this, and there would turn an infinity into NaN.
+_BLOCK_CHANNELS = 16
+# A large shift is there to centre the data. Applied after the sum, it would cancel its digits.
+_LARGEST_ABSORBED_SHIFT = 8
 
 
 def fuse(model: pb.ModelProto) -> bool:
@@ -85,12 +89,12 @@ def _bounds(editor: Editor, clip: pb.NodeProto) -> tuple[float | None, ...]:
 
 def _scale_and_shift(editor: Editor, mul: pb.NodeProto, image: str, channels: int) -> None:
     add = editor.sole_user(mul, "Add") if mul.op_type == "Mul" else None
-    if add is None:
+    if add is None or channels % _BLOCK_CHANNELS:
         return
     scale, shift = _other_operand(editor, mul, image), _other_operand(editor, add, mul.output[0])
     if scale is None or shift is None:
         return
-    after = editor.sole_user(add, "Conv")
+    after = editor.sole_user(add, "Conv") if abs(shift) <= _LARGEST_ABSORBED_SHIFT else None
     if after is not None and after.input[0] == add.output[0] and _can_absorb(editor, after):
         # The engine works out the new weights as it loads.
         weights, *bias = filter(None, after.input[1:])

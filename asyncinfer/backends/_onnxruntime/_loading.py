@@ -21,16 +21,18 @@ import numpy as np
 import onnxruntime as ort
 
 from ..._model._proto import pb
+from ..._model._scratch import scratch_folder
 from ..._model._source import ModelSource
 from ..._tensors import FIRST_EXTENDED_TYPE, element_dtype
 from .._contract import Call
-from .._files import Snapshot, private_copy, scratch_folder
+from .._files import Snapshot, private_copy
 from .._native import release_free_memory
 from ._settings import Opener
 
 # Up to here a second copy of the weights is cheap, and parsing bytes holds the GIL only briefly.
 SMALL_MODEL_BYTES = 4 << 20
 
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 _SHARED_WEIGHTS = "shared.weights"
 
 Spare = bytes | Snapshot | None
@@ -58,6 +60,7 @@ def load(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(snapshot.close)
         if suffix or not is_whole:
+            opener = opener if is_whole else _saving_weights_too(opener)
             # The engine maps external weights, so a write to the user's file would change answers.
             with private_copy(snapshot, suffix, call) as path:
                 session = opener.open(path, threads, call)
@@ -76,6 +79,14 @@ def load(
     return session, snapshot if spare else None
 
 
+def _saving_weights_too(opener: Opener) -> Opener:
+    """Left to itself, the engine saves references to places in our private copy of the weights."""
+    target = opener.options.optimized_model_path
+    if target is None or _WEIGHTS_FILE in (opener.options.config or {}):
+        return opener
+    return opener.changed(config={_WEIGHTS_FILE: f"{Path(target).name}.data"})
+
+
 def open_pair(opener: Opener, snapshot: Snapshot, threads: int) -> tuple[Any, Any]:
     """A one-thread session and a wide one that share their weights."""
     with contextlib.closing(snapshot), scratch_folder() as folder:
@@ -83,7 +94,7 @@ def open_pair(opener: Opener, snapshot: Snapshot, threads: int) -> tuple[Any, An
         saver = opener.changed(
             optimized_model_path=shared,
             config={
-                "session.optimized_model_external_initializers_file_name": _SHARED_WEIGHTS,
+                _WEIGHTS_FILE: _SHARED_WEIGHTS,
                 "session.optimized_model_external_initializers_min_size_in_bytes": "4096",
                 "session.save_external_prepacked_constant_initializers": "1",
             },

@@ -121,4 +121,4 @@ class OnnxRuntimeSession(Session):
     def close(self) -> None:
         if isinstance(self._spare, Snapshot):
             self._spare.close()
-        self._narrow = self._wide = self._spare = None
+        self._narrow = self._wide = self._spare = self.load_for_batches = None

@@ -12,11 +12,11 @@ from pathlib import Path
 import attrs
 
 from ..._errors import BackendUnavailableError, RunError
+from ..._model._scratch import scratch_folder
 from ..._model._source import ModelSource, open_source
 from ..._tensors import Array, Value
 from .._contract import Backend, Call, Session, Support
 from .._discovery import get_backend
-from .._files import scratch_folder
 from .._options import LoadOptions, RunOptions
 from ._protocol import Description, Failure, Message
 
