@@ -132,13 +132,13 @@ class DeviceTensor(abc.ABC):
         """Fill it from a host array of the same shape and dtype. Blocks until the copy is done."""
 
 
-def namer(names: Sequence[str]) -> Callable[..., dict[str, Value]]:
+def namer(names: Sequence[str]) -> Callable[[Sequence[Value]], dict[str, Value]]:
     """Makes a dict of these names from as many values, four times as fast as `dict(zip())`."""
     match names:
         case (a,):
-            return lambda first: {a: first}
+            return lambda values: {a: values[0]}
         case (a, b):
-            return lambda first, second: {a: first, b: second}
+            return lambda values: {a: values[0], b: values[1]}
         case (a, b, c):
-            return lambda first, second, third: {a: first, b: second, c: third}
-    return lambda *values: dict(zip(names, values, strict=True))
+            return lambda values: {a: values[0], b: values[1], c: values[2]}
+    return lambda values: dict(zip(names, values, strict=True))

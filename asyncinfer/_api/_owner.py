@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from .._errors import ClosedError, InvalidStateError
-from .._loop import current_port, in_thread
+from .._loop import checkpoint, in_thread
 from .._scheduler import Endpoint, Hooks, ModelProgram, Scheduler, Tally
 from ..backends import Backend, Call, auto_backends, get_backend
 
@@ -93,7 +93,7 @@ class Owner:
     ) -> T:
         """Load on a thread, and install only if the caller is still there to be told."""
         self.check_open()
-        await current_port().checkpoint()
+        await checkpoint()
         call = Call()
         loaded: list[ModelProgram] = []
         try:

@@ -132,7 +132,8 @@ class Uncut:
         columns = [
             _split(value, axis, self.groups, trims) for value, axis, trims in self.outputs.values()
         ]
-        return map(namer((*self.outputs, *self.ready)), *columns, *self.ready.values())
+        values = zip(*columns, *self.ready.values(), strict=True)
+        return map(namer((*self.outputs, *self.ready)), values)
 
 
 def _split(

@@ -17,7 +17,7 @@ from typing import Any, Literal, Self
 import anyio
 
 from .._errors import ClosedError
-from .._loop import Bell, current_port
+from .._loop import Bell, checkpoint
 from ._sources import Source, source_of
 from ._stages import Stage, failure_of
 from ._starters import Slot, Starter
@@ -167,7 +167,7 @@ class Results:
             slow = now - started > 2 * TURN_SECONDS
             most = max(len(items) // 2, 1) if slow else min(most + len(items), MOST_AT_ONCE)
             if now > turn_ends:
-                await current_port().checkpoint()
+                await checkpoint()
                 turn_ends = monotonic() + TURN_SECONDS
 
     async def _feed_latest(self, source: Source) -> None:
@@ -182,7 +182,7 @@ class Results:
                     self.dropped += len(newest)
                     newest[:] = items
                     arrival.ring()
-                    await current_port().checkpoint()
+                    await checkpoint()
             except BaseException as error:
                 self._source_error = failure_of(error)
             ended = True
@@ -244,5 +244,5 @@ class Results:
         return (slot.item, result) if self._with_inputs else result
 
     async def _take_turns(self) -> None:
-        await current_port().checkpoint()
+        await checkpoint()
         self._turn_ends = monotonic() + TURN_SECONDS

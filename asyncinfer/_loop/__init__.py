@@ -1,7 +1,7 @@
 """The seam between the scheduler and its callers: park a task, and wake it from any thread."""
 
 from ._bell import Bell
-from ._current import current_port
+from ._current import checkpoint, current_port
 from ._interrupts import uninterrupted
 from ._port import Departure, LoopPort, Port, Waiter
 from ._threads import THREADS, block, in_thread
@@ -14,6 +14,7 @@ __all__ = [
     "Port",
     "Waiter",
     "block",
+    "checkpoint",
     "current_port",
     "in_thread",
     "uninterrupted",

@@ -94,10 +94,6 @@ class AsyncioPort(LoopPort):
         waiter.interruption = _Interruption(woken)
         return True
 
-    @types.coroutine
-    def checkpoint(self) -> Generator[Any, None, None]:
-        yield  # all that `asyncio.sleep(0)` does, two frames down
-
     def time_left(self) -> float:
         # asyncio's own timeouts cannot be seen, but anyio's can.
         return anyio.current_effective_deadline() - self._loop.time()

@@ -1,8 +1,10 @@
-"""Finds the port of the running loop."""
+"""Finds the port of the running loop, or just gives the loop a turn."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Awaitable
+from typing import Any
 
 import sniffio
 
@@ -31,3 +33,21 @@ def current_port() -> LoopPort:
         port = AsyncioPort()
     _last_seen.port = port
     return port
+
+
+class _NextTurn:
+    """All that `asyncio.sleep(0)` does is to yield None once. This does so without a frame."""
+
+    __await__: Any = (None,).__iter__
+
+
+_NEXT_TURN: Awaitable[None] = _NextTurn()
+
+
+def checkpoint() -> Awaitable[None]:
+    """Let other tasks run, and raise if cancelled."""
+    if sniffio.thread_local.name != "trio":
+        return _NEXT_TURN
+    port: Any = current_port()
+    turn: Awaitable[None] = port.checkpoint()
+    return turn

@@ -75,7 +75,6 @@ class LoopPort(abc.ABC):
     """The port of one running loop. Waiters that finish close together share one wake-up."""
 
     def __init__(self) -> None:
-        self.passing_checkpoint = 0  # callers who mean to run on the loop itself next
         self._finished: deque[tuple[Sequence[Waiter], Callable[[], None] | None]] = deque()
         self._signalled = False
 
@@ -115,10 +114,6 @@ class LoopPort(abc.ABC):
     @abc.abstractmethod
     def park(self, waiter: Waiter) -> Awaitable[None]:
         """Sleep until woken. A cancellation is raised when `waiter.abandon()` allows."""
-
-    @abc.abstractmethod
-    def checkpoint(self) -> Awaitable[None]:
-        """Let other tasks run, and raise if cancelled."""
 
     @abc.abstractmethod
     def time_left(self) -> float:

@@ -26,6 +26,8 @@ _NOTHING: Any = _Nothing()
 
 
 class TrioPort(LoopPort):
+    checkpoint = staticmethod(trio.lowlevel.checkpoint)
+
     def __init__(self) -> None:
         super().__init__()
         self._token = current_trio_token()
@@ -57,9 +59,6 @@ class TrioPort(LoopPort):
         if departure is Departure.WHEN_WOKEN:
             waiter.interruption = raise_cancel
         return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
-
-    def checkpoint(self) -> Awaitable[None]:
-        return trio.lowlevel.checkpoint()
 
     def time_left(self) -> float:
         deadline = trio.current_effective_deadline()

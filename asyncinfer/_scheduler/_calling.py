@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from .._loop import LoopPort, block, current_port, in_thread
+from .._loop import block, checkpoint, current_port, in_thread
 from ._program import Program
 from ._request import PLAIN, Request, Terms
 
@@ -42,20 +42,22 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
 
     `timed` says that the caller is known to have a deadline.
     """
-    port = request.port = current_port()
     program = request.kind.program
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
     if not (program.costly or timed) and (scheduler.arrivals or program.account.queued):
+        port = request.port = current_port()
         scheduler.admit_soon(request)
         return port.park(request)
-    if program.may_inline(request.kind, port.passing_checkpoint + 1, scheduler.workers.hop_seconds):
-        return _run_after_checkpoint(request, port)
-    return _park(request, port)
+    crowd = scheduler.passing_checkpoint + 1
+    if program.may_inline(request.kind, crowd, scheduler.workers.hop_seconds):
+        return _run_after_checkpoint(request, program)
+    return _park(request)
 
 
-def _park(request: Request, port: LoopPort) -> Awaitable[None]:
+def _park(request: Request) -> Awaitable[None]:
+    port = request.port = current_port()
     scheduler = request.kind.program.scheduler
     left = port.time_left()
     if left == -inf:
@@ -66,17 +68,17 @@ def _park(request: Request, port: LoopPort) -> Awaitable[None]:
     return port.park(request)
 
 
-async def _run_after_checkpoint(request: Request, port: LoopPort) -> None:
+async def _run_after_checkpoint(request: Request, program: Program) -> None:
     # The checkpoint also shows whether others are arriving in this turn of the loop. They would
     # share one hop, so all their costs count against it.
-    port.passing_checkpoint += 1
+    scheduler = program.scheduler
+    scheduler.passing_checkpoint += 1
     try:
-        await port.checkpoint()
+        await checkpoint()
     finally:
-        port.passing_checkpoint -= 1
-    program = request.kind.program
+        scheduler.passing_checkpoint -= 1
     if program.account.queued or not program.run_inline(request):
-        await _park(request, port)
+        await _park(request)
 
 
 def settled_in_time(request: Request, timeout: float | None) -> bool:

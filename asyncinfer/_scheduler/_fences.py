@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from .._errors import BrokenFenceError, InvalidStateError
-from .._loop import Departure, Waiter, block, current_port, uninterrupted
+from .._loop import Departure, Waiter, block, checkpoint, current_port, uninterrupted
 
 Subscriber: TypeAlias = Callable[[Any], None]
 
@@ -128,17 +128,16 @@ class Fence:
 
     @uninterrupted
     async def _settling(self) -> None:
-        port = current_port()
         if self._state is not FenceState.PENDING:
-            await port.checkpoint()
+            await checkpoint()
             return
         waiter = _FenceWaiter(self)
-        waiter.port = port
+        waiter.port = port = current_port()
         waiter.subscribe()
         await port.park(waiter)
         if self.state is not FenceState.SIGNALLED:
             # Whatever broke it may have cancelled this task as well, and that comes first.
-            await port.checkpoint()
+            await checkpoint()
 
     def _settles_within(self, timeout: float | None) -> bool:
         waiter = _FenceWaiter(self)

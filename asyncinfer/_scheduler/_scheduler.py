@@ -42,6 +42,7 @@ class Scheduler:
         self.hooks = hooks
         self._released_at = -inf
         self.arrivals: deque[Request] = deque()
+        self.passing_checkpoint = 0  # callers who mean to run on their own loop next
         self.server = Server(self)
         self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
         self.lifetimes = Lifetimes(self)
@@ -128,7 +129,7 @@ class Scheduler:
                 f"{live.name}: {live.account.room:,} requests are queued, which is max_queued"
             )
         if live is not program:
-            inputs = request.kind.name_inputs(*request.values)
+            inputs = request.kind.name_inputs(request.values)
             request.kind = live.request(inputs, request.kind.terms).kind
         return request
 
