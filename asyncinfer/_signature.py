@@ -60,7 +60,7 @@ class Signature:
 
     def pick(self, item: Any, needed: Sequence[Feature]) -> Any:
         """From a dict, the `needed` inputs and any overrides. A bare value is the sole input."""
-        if isinstance(item, Mapping):
+        if type(item) is not np.ndarray and isinstance(item, Mapping):
             names = [feature.name for feature in (*needed, *self.overridable_inputs)]
             picked = {name: item[name] for name in names if name in item}
             if picked or len(needed) != 1 or needed[0].kind is not FeatureKind.MAP:

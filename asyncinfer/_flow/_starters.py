@@ -75,18 +75,28 @@ class RequestStarter(Starter):
 
     @uninterrupted
     async def start(self, slots: Sequence[Slot]) -> None:
-        terms = self._terms
+        program, terms = self._endpoint.program, self._terms
+        requests: list[Request] = []
         for slot in slots:
-            program = self._endpoint.program
             try:
-                request = program.known(slot.item, terms) or await prepare(
-                    program, program.inputs_from(slot.item), terms
-                )
-                request.port, request.task, slot.request = self, slot, request
-                program.scheduler.admit_soon(request)
+                request = program.known(slot.item, terms) if type(slot.item) is dict else None
+                if request is None:
+                    inputs = program.inputs_from(slot.item)
+                    request = program.known(inputs, terms)
+                if request is None:
+                    if program.is_slow_to_convert(inputs):  # those before it must not wait
+                        program.scheduler.admit_all(requests)
+                        requests.clear()
+                        request = await prepare(program, inputs, terms)
+                    else:
+                        request = program.request(inputs, terms)
             except Exception as error:
-                slot.error, slot.request = error, None
+                slot.error = error
                 self.finished([slot])
+                continue
+            request.port, request.task, slot.request = self, slot, request
+            requests.append(request)
+        program.scheduler.admit_all(requests)
 
     def wake(self, requests: Sequence[Request]) -> None:
         self._measure(requests[0])

@@ -74,15 +74,17 @@ class Policy:
         """Whether `next` may have something to give."""
         return bool(self._ready and (self.free_threads or self.offloading))
 
-    def add(self, bucket: Bucket, ticket: Ticket) -> bool:
-        """Queue a request. Returns False if that cannot have changed `wants_worker`."""
+    def add(self, bucket: Bucket, ticket: Ticket) -> None:
+        """Queue a request. If this raises, it is not queued."""
+        if not bucket.listed:
+            self._list(bucket, ticket.arrived)
         bucket.tickets.append(ticket)
         bucket.account.queued += 1
         if ticket.deadline != inf:
             bucket.has_deadlines = True
-        if bucket.listed:
-            return False
-        account, now = bucket.account, ticket.arrived
+
+    def _list(self, bucket: Bucket, now: float) -> None:
+        account = bucket.account
         line = account.line(bucket.priority)
         line.add(bucket, now)
         self._last_served.setdefault(line, (now, self._calls))
@@ -90,7 +92,6 @@ class Policy:
             self._peak_priority, self._peak_at = line.priority, now
         if account.entry is None or -line.priority < account.entry[0]:
             self._enter(account, line.priority)
-        return True
 
     def add_alike(self, bucket: Bucket, tickets: list[Any]) -> None:
         """Queue requests that have no deadlines."""

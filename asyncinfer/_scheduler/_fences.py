@@ -131,7 +131,7 @@ class Fence:
         if self._state is not FenceState.PENDING:
             await checkpoint()
             return
-        waiter = _FenceWaiter(self)
+        waiter = self._waiter()
         waiter.port = port = current_port()
         waiter.subscribe()
         await port.park(waiter)
@@ -140,8 +140,11 @@ class Fence:
             await checkpoint()
 
     def _settles_within(self, timeout: float | None) -> bool:
-        waiter = _FenceWaiter(self)
+        waiter = self._waiter()
         return block(waiter, waiter.subscribe, timeout)
+
+    def _waiter(self) -> FenceWaiter:
+        return FenceWaiter(self)
 
     def _check(self) -> None:
         if self._state is not FenceState.SIGNALLED:
@@ -255,7 +258,7 @@ def flattened(fences: Iterable[Any]) -> list[Fence]:
     return list(members)
 
 
-class _FenceWaiter(Waiter):
+class FenceWaiter(Waiter):
     __slots__ = ("_fence",)
 
     def __init__(self, fence: Fence) -> None:

@@ -25,7 +25,7 @@ class Lifetimes:
         self._scheduler = scheduler
         self._changed = threading.Condition(scheduler.lock)
         self.programs: dict[Program, None] = {}
-        self.closed = False
+        self.closed = self.disowned = False
 
     def add(self, program: Program, replacing: Program | None = None) -> None:
         """With the lock held."""
@@ -127,6 +127,7 @@ class Lifetimes:
 
     def disown(self, reason: str) -> None:
         """In the child of a fork, which has none of our threads and may have the lock held."""
+        self.disowned = True
         self._scheduler.lock = threading.Lock()
         self._scheduler.arrivals.clear()
         self._scheduler.workers.looking = 1  # so that none is ever started on the parent's queues

@@ -64,4 +64,8 @@ def queue_parts(scheduler: Scheduler, whole: Batch, parts: list[Request]) -> Non
     for part in parts:
         part.port, part.arrived = port, arrived
         part.kind.tally.admitted += 1
+    in_hand = whole.program.account.in_hand
+    in_hand.append(parts)
+    for part in parts:
         scheduler.policy.add(part.kind, part)
+    in_hand.clear()

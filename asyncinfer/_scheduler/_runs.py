@@ -17,7 +17,7 @@ import attrs
 
 from .._loop import Departure, in_thread, uninterrupted
 from .._tensors import DeviceTensor
-from ._fences import LOCK, Fence, FenceState, broken, cascade, hand_over
+from ._fences import LOCK, Fence, FenceState, FenceWaiter, broken, cascade, hand_over
 from ._program import Program
 from ._request import ABANDONED, Extras, Request, Terms
 
@@ -129,6 +129,11 @@ class Run(Fence):
     @property
     def _failed_by_itself(self) -> bool:
         return self._state is FenceState.FAILED and self._cause is self._error
+
+    def _waiter(self) -> FenceWaiter:
+        if self._program.scheduler.lifetimes.disowned and self._state is FenceState.PENDING:
+            raise self._program.closed_error()  # only the parent's workers could end it
+        return super()._waiter()
 
     async def _outcome(self) -> Any:
         if self._error is not None:

@@ -20,14 +20,14 @@ from math import inf
 from operator import attrgetter
 from time import monotonic
 
-from .._errors import AsyncInferError, OverloadedError
+from .._errors import OverloadedError
 from .._loop import Departure, LoopPort, Port
 from .._policy import Policy
 from ._hooks import Hooks
 from ._lifetimes import Lifetimes
 from ._program import Program
 from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy
-from ._server import Server
+from ._server import Server, translated
 from ._workers import Workers
 
 TURN_SECONDS = 0.001
@@ -74,6 +74,15 @@ class Scheduler:
         if not (attended and account.room):
             self.admit_arrivals()
 
+    def admit_all(self, requests: Sequence[Request]) -> None:
+        """`admit` for requests with no deadlines. One that is refused is woken with the reason."""
+        if requests:
+            now = monotonic()
+            for request in requests:
+                request.arrived = now
+            self.arrivals.extend(requests)
+            self.admit_arrivals()
+
     def admit_arrivals(self) -> None:
         with self.lock:
             refused = self.collect()
@@ -90,23 +99,24 @@ class Scheduler:
             requests = list(alike)
             account = kind.account
             if account.queued + len(requests) <= account.room and not kind.program.drained:
-                kind.tally.admitted += len(requests)
-                self.policy.add_alike(kind, requests)
-            else:
-                refused += [request for request in requests if not self._queue(request)]
+                with contextlib.suppress(Exception):  # one by one, each is given the error
+                    self.policy.add_alike(kind, requests)
+                    kind.tally.admitted += len(requests)
+                    continue
+            refused += [request for request in requests if not self._queue(request)]
         return refused
 
     def _queue(self, request: Request) -> bool:
         """With the lock held, queue a request or else settle it with the reason."""
         kind = request.kind
-        if kind.account.queued >= kind.account.room or kind.program.drained:
-            try:
+        try:
+            if kind.account.queued >= kind.account.room or kind.program.drained:
                 kind = self._redirect(request).kind
-            except AsyncInferError as error:
-                request.place, request.error = SETTLED, error
-                return False
+            self.policy.add(kind, request)
+        except Exception as error:
+            request.place, request.error = SETTLED, translated(kind.program, error)
+            return False
         kind.tally.admitted += 1
-        self.policy.add(kind, request)
         return True
 
     def _summon(self) -> list[Request]:

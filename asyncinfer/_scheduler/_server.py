@@ -59,7 +59,7 @@ class Server:
         scheduler = self._scheduler
         evicted = []
         for program in scheduler.lifetimes.programs:
-            evicted += scheduler.evict(program, _translated(program, error))
+            evicted += scheduler.evict(program, translated(program, error))
             scheduler.lifetimes.check_drained(program)
         return evicted
 
@@ -110,7 +110,7 @@ class Server:
                 try:
                     answers = self._compute(batch)
                 except BaseException as caught:
-                    error = _translated(program, caught)
+                    error = translated(program, caught)
                 final = isinstance(error, BatchingError) or batch.call.stopped
                 if error is not None and len(batch.requests) > 1 and not final:
                     middle = len(batch.requests) // 2
@@ -152,7 +152,7 @@ class Server:
                 try:
                     batch.program.fill(request, answer)
                 except Exception as error:
-                    request.error = _translated(batch.program, error)
+                    request.error = translated(batch.program, error)
 
     def _regroup(self, requests: Iterable[Request], decision: Decision) -> Batch | None:
         with self._scheduler.lock:
@@ -268,12 +268,12 @@ def _end_requests(
     return ended
 
 
-def _translated(program: Program, error: BaseException) -> BaseException:
+def translated(program: Program, error: BaseException) -> BaseException:
     """A function's own errors reach its caller as they are; any other that is not ours is a bug."""
     if isinstance(error, AsyncInferError) or (
         program.always_borrows and isinstance(error, Exception)
     ):
         return error
-    translated = RunError(f"{program.name}: {type(error).__name__}: {error}")
-    translated.__cause__ = error
-    return translated
+    ours = RunError(f"{program.name}: {type(error).__name__}: {error}")
+    ours.__cause__ = error
+    return ours

@@ -52,6 +52,29 @@ async def test_a_lasting_fault_in_the_policy_neither_spins_nor_hangs(monkeypatch
         assert (await graph.run(row(1)))["y"][0, 0] == 2
 
 
+async def test_a_fault_in_queuing_reaches_every_caller(monkeypatch):
+    async with fake_graph() as (graph, _, _):
+        with monkeypatch.context() as patch:
+            patch.setattr("asyncinfer._policy._policy.Policy.add", lambda *_: 1 / 0)
+            async with graph.map([row(1)] * 9, errors="return") as results:
+                assert [type(result) async for result in results] == [asyncinfer.RunError] * 9
+            with pytest.raises(asyncinfer.RunError, match="ZeroDivisionError"):
+                await graph.run(row(1))
+        assert (await graph.run(row(1), timeout=PATIENCE))["y"][0, 0] == 2
+
+
+async def test_a_fault_in_queuing_a_part_fails_the_whole(monkeypatch):
+    async with asyncinfer.open_runtime(threads=1) as runtime:
+        graph = await runtime.load(NEGATE, batching=IN_PAIRS)
+        policy, turns = graph._endpoint.scheduler.policy, itertools.count()
+        add = policy.add
+        monkeypatch.setattr(policy, "add", lambda *a: 1 / 0 if next(turns) == 3 else add(*a))
+        inputs = {"x": np.ones((20, 2), np.float32)}
+        with pytest.raises(asyncinfer.RunError, match="ZeroDivisionError"):
+            await graph.run(inputs, timeout=PATIENCE)
+        assert (await graph.run(inputs, timeout=PATIENCE))["y"].sum() == -40
+
+
 async def test_a_fault_in_making_a_batch_gives_its_thread_back(monkeypatch):
     async with fake_graph() as (graph, _, _):
         await graph.run(row(1))

@@ -218,6 +218,32 @@ with asyncinfer.open_runtime(threads=2) as runtime:
     assert process.communicate() == ("True\nTrue\n0.0\n0 0.0\n", "")
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_waiting_for_the_parents_run_after_a_fork_raises(tmp_path):
+    process = script(
+        tmp_path,
+        """
+import trio, warnings; warnings.simplefilter("ignore", DeprecationWarning)
+async def main():
+    async with asyncinfer.open_runtime() as runtime, trio.open_nursery() as nursery:
+        graph, go = await runtime.load("m.onnx"), asyncinfer.Event()
+        run = graph.submit(nursery, {"n": 1}, after=[go])
+        if os.fork() == 0:
+            try:
+                run.wait_sync(timeout=20)
+            except asyncinfer.ClosedError as error:
+                print("fork" in str(error), flush=True)
+            finally:
+                os._exit(0)
+        os.wait()
+        go.signal()
+        print((await run.result())["y"])
+trio.run(main)
+""",
+    )
+    assert process.communicate() == ("True\n0.0\n", "")
+
+
 def test_importing_loads_no_engine_and_loading_needs_no_onnx_package(tmp_path):
     process = script(
         tmp_path,
