@@ -23,7 +23,9 @@ from tests.benchmarks import workloads
 from tests.benchmarks.contestants import THREADS, with_state
 from tests.examples.pages import LINES, draw_page
 
-ROUNDS = 3
+ROUNDS = 5
+# An engine's threads go on spinning after a call, and would take a core from the next in turn.
+SETTLE_SECONDS = 0.2
 CASES = []
 
 
@@ -37,6 +39,7 @@ async def compare(title, ours, by_hand, count=1):
     times = {name: [] for name in ("ours", *by_hand)}
     for _ in range(ROUNDS + 1):
         for name, job in {"ours": ours, **by_hand}.items():
+            await trio.sleep(SETTLE_SECONDS)
             began = time.perf_counter()
             await job()
             times[name].append((time.perf_counter() - began) / count)

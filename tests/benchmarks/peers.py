@@ -34,7 +34,7 @@ ROWS = {
     "minilm-1": Row("MiniLM, one caller", workloads.minilm, 1, (0.97, 0.95)),
     "ocr": Row("PP-OCR recognition, 16 callers", workloads.ppocr, 16, (1.0, 1.0)),
     "ocr-2": Row("PP-OCR recognition, two engines", workloads.ppocr, 16, (1.05, 1.05), True),
-    # Models and caller counts that nothing was tuned on.
+    # Models and caller counts that the scheduler was not tuned on.
     "forest": Row("Random forest, 100 callers", workloads.forest, 100),
     "classify": Row(
         "PP-OCR classifier, 32 callers",
