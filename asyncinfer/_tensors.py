@@ -134,11 +134,20 @@ class DeviceTensor(abc.ABC):
 
 def namer(names: Sequence[str]) -> Callable[[Sequence[Value]], dict[str, Value]]:
     """Makes a dict of these names from as many values, four times as fast as `dict(zip())`."""
-    match names:
-        case (a,):
-            return lambda values: {a: values[0]}
-        case (a, b):
-            return lambda values: {a: values[0], b: values[1]}
-        case (a, b, c):
-            return lambda values: {a: values[0], b: values[1], c: values[2]}
+
+    # Unpacking, unlike indexing, refuses an engine's answer that has too many values.
+    def one(values: Sequence[Value]) -> dict[str, Value]:
+        (first,) = values
+        return {names[0]: first}
+
+    def two(values: Sequence[Value]) -> dict[str, Value]:
+        first, second = values
+        return {names[0]: first, names[1]: second}
+
+    def three(values: Sequence[Value]) -> dict[str, Value]:
+        first, second, third = values
+        return {names[0]: first, names[1]: second, names[2]: third}
+
+    if 1 <= len(names) <= 3:
+        return (one, two, three)[len(names) - 1]
     return lambda values: dict(zip(names, values, strict=True))

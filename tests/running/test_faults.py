@@ -113,6 +113,21 @@ async def test_a_backend_on_trial_cannot_fail_a_caller(monkeypatch):
         assert not graph.backends[1].serving
 
 
+async def test_a_backend_that_gives_too_many_outputs_fails_the_run(monkeypatch):
+    fake = doubler()
+    load = fake.load
+
+    def generous(*arguments):
+        session = load(*arguments)
+        session.run = lambda inputs, *_: [inputs["x"], inputs["x"] * 2]
+        return session
+
+    monkeypatch.setattr(fake, "load", generous)
+    async with fake_graph(fake) as (graph, _, _):
+        with pytest.raises(asyncinfer.RunError):
+            await graph.run(row(1))
+
+
 async def test_a_kept_error_keeps_none_of_the_other_callers_arrays():
     def picky(inputs):
         if inputs["x"].min() < 0:
