@@ -75,28 +75,27 @@ class RequestStarter(Starter):
 
     @uninterrupted
     async def start(self, slots: Sequence[Slot]) -> None:
-        program, terms = self._endpoint.program, self._terms
+        scheduler, terms = self._endpoint.scheduler, self._terms
         requests: list[Request] = []
         for slot in slots:
+            program = self._endpoint.program  # it may be swapped while an item is converted
             try:
                 request = program.known(slot.item, terms) if type(slot.item) is dict else None
                 if request is None:
                     inputs = program.inputs_from(slot.item)
                     request = program.known(inputs, terms)
-                if request is None:
-                    if program.is_slow_to_convert(inputs):  # those before it must not wait
-                        program.scheduler.admit_all(requests)
-                        requests.clear()
-                        request = await prepare(program, inputs, terms)
-                    else:
-                        request = program.request(inputs, terms)
+                if request is None and program.is_slow_to_convert(inputs):
+                    scheduler.admit_all(requests)  # those before it must not wait
+                    requests.clear()
+                    request = await prepare(program, inputs, terms)
+                request = request or program.request(inputs, terms)
             except Exception as error:
                 slot.error = error
                 self.finished([slot])
                 continue
             request.port, request.task, slot.request = self, slot, request
             requests.append(request)
-        program.scheduler.admit_all(requests)
+        scheduler.admit_all(requests)
 
     def wake(self, requests: Sequence[Request]) -> None:
         self._measure(requests[0])
