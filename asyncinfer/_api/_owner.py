@@ -39,7 +39,6 @@ class Owner:
         self._closed_because: str | None = None
         # Apart from `_changed`, which a loop takes: a backend may be slow to close.
         self._closing_backends = threading.Lock()
-        self._forked = False
         _open.add(self)
 
     def check_open(self) -> None:
@@ -134,7 +133,7 @@ class Owner:
         return total
 
     def close_graph(self, graph: Endpoint[Any]) -> None:
-        if self._forked:
+        if self.engines.lifetimes.disowned:
             return
         self.engines.deliver(graph.refuse("the graph is closed"))
         graph.release()
@@ -144,7 +143,7 @@ class Owner:
 
     def close(self) -> None:
         """Stop everything, and block until it has stopped. Harmless to repeat."""
-        if self._forked:
+        if self.engines.lifetimes.disowned:
             return
         with self._changed:
             schedulers = [self.engines, *self._pools]
@@ -174,7 +173,6 @@ class Owner:
         _open.discard(self)
 
     def disown(self) -> None:
-        self._forked = True
         self._changed = threading.Condition()
         reason = self._closed_because = (
             "the runtime was opened before a fork; open one in this process"

@@ -166,8 +166,18 @@ class Batch:
                 request.answer = answer
         except Exception as error:
             for request in self.requests:
-                request.error = RunError(f"{self.program.name}: {type(error).__name__}: {error}")
-                request.error.__cause__ = error
+                request.error = own_copy(translated(self.program, error))
+
+
+def translated(program: Program, error: BaseException) -> BaseException:
+    """A function's own errors reach its caller as they are; any other that is not ours is a bug."""
+    if isinstance(error, AsyncInferError) or (
+        program.always_borrows and isinstance(error, Exception)
+    ):
+        return error
+    ours = RunError(f"{program.name}: {type(error).__name__}: {error}")
+    ours.__cause__ = error
+    return ours
 
 
 def own_copy(error: Any) -> BaseException:

@@ -26,8 +26,8 @@ from .._policy import Policy
 from ._hooks import Hooks
 from ._lifetimes import Lifetimes
 from ._program import Program
-from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy
-from ._server import Server, translated
+from ._request import ABANDONED, SETTLED, WAITING, Batch, Request, own_copy, translated
+from ._server import Server
 from ._workers import Workers
 
 TURN_SECONDS = 0.001

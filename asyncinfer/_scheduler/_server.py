@@ -8,12 +8,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .._batching import Uncut
-from .._errors import AsyncInferError, BatchingError, RunError
+from .._errors import BatchingError
 from .._policy import Decision
 from ._hooks import logger
 from ._parts import queue_parts
-from ._program import Program
-from ._request import ABANDONED, SETTLED, Batch, Request, own_copy
+from ._request import ABANDONED, SETTLED, Batch, Request, own_copy, translated
 
 if TYPE_CHECKING:
     from ._scheduler import Scheduler
@@ -266,14 +265,3 @@ def _end_requests(
         tally.running -= 1
         ended.append(request)
     return ended
-
-
-def translated(program: Program, error: BaseException) -> BaseException:
-    """A function's own errors reach its caller as they are; any other that is not ours is a bug."""
-    if isinstance(error, AsyncInferError) or (
-        program.always_borrows and isinstance(error, Exception)
-    ):
-        return error
-    ours = RunError(f"{program.name}: {type(error).__name__}: {error}")
-    ours.__cause__ = error
-    return ours
