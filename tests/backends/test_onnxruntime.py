@@ -152,14 +152,28 @@ def test_with_no_temporary_folder_a_model_still_runs(onnxruntime, scratch):
     assert run(session, HIDDEN, **tokens(np.random.default_rng(0), 4)).shape == (1, 4, 384)
 
 
-def test_a_killed_process_leaves_no_scratch_folder(scratch):
-    code = """
+IN_A_SCRATCH_FOLDER = """
 from asyncinfer._model._scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "weights").write_bytes(b"1")
     print(flush=True)
     input()
 """
+IN_A_LOAD = """
+import numpy as np
+import asyncinfer
+from asyncinfer.testing import FakeBackend
+builder = asyncinfer.ModelBuilder()
+x = builder.input("x", np.float32, [1])
+builder.output("y", builder.op("Add", x, builder.constant(np.ones(2 << 20, np.float32))))
+stuck = FakeBackend(dict)
+stuck.load = lambda *_: (print(flush=True), input())
+asyncinfer.open_runtime(backends=[stuck]).load_sync(builder.build())
+"""
+
+
+@pytest.mark.parametrize("code", [IN_A_SCRATCH_FOLDER, IN_A_LOAD], ids=["folder", "load"])
+def test_a_killed_process_leaves_no_scratch_folder(scratch, code):
     environment = os.environ | {"TMPDIR": str(scratch)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
