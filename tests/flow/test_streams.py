@@ -183,31 +183,39 @@ MIXER = """m (float[n, t] x, float[2, n, 3] s, float[n, 1] gain, float k)
 async def test_a_crowd_of_streams_matches_solo_runs_through_every_change_of_shape_and_reset():
     session = bare(parse(MIXER))
 
-    async def play(graph, seed):
+    def solo(seed):
         rng = np.random.default_rng(seed)
         rows = 1 + seed % 2
         constants = {"gain": rng.normal(size=(rows, 1)).astype("f4"), "k": np.array(0.5, "f4")}
         fresh = np.zeros((2, rows, 3), "f4"), np.zeros((rows, 2), "f4")
-        (state, tail), packed = fresh, 0
-        declared = {"constants": constants, "overlap": {"x": 2}}
+        (state, tail), steps = fresh, []
+        for step in range(40):
+            chunk = rng.normal(size=(rows, 3 if step == 20 + seed % 5 else 4)).astype("f4")
+            given = chunk.tolist() if step == 10 + seed % 7 else chunk
+            x = np.concatenate([tail, chunk], 1)
+            expected, state = session.run(None, {"x": x, "s": state, **constants})
+            tail, resets = x[:, -2:], step == 28 + seed % 3
+            steps.append((given, expected, state, resets))
+            if resets:
+                state, tail = fresh
+        return constants, steps
+
+    async def play(graph, constants, steps):
+        declared, packed = {"constants": constants, "overlap": {"x": 2}}, 0
         async with graph.open_stream(state={"s": "next"}, **declared) as stream:
-            for step in range(40):
-                chunk = rng.normal(size=(rows, 3 if step == 20 + seed % 5 else 4)).astype("f4")
-                given = chunk.tolist() if step == 10 + seed % 7 else chunk
+            for step, (given, expected, state, resets) in enumerate(steps):
                 outputs = await stream.step({"x": given}, priority=int(step == 33))
-                x = np.concatenate([tail, chunk], 1)
-                expected, state = session.run(None, {"x": x, "s": state, **constants})
-                tail = x[:, -2:]
                 assert list(outputs) == ["y"]
                 assert abs(outputs["y"] - expected).max() < 1e-4
                 assert abs(stream.state["s"] - state).max() < 1e-4
                 packed += stream._packed is not None
-                if step == 28 + seed % 3:
+                if resets:
                     stream.reset()
-                    state, tail = fresh
         return packed
 
+    # Beforehand: a solo run lets go of the GIL, and a worker would then take each step by itself.
+    solos = [solo(seed) for seed in range(100)]
     async with asyncinfer.open_runtime() as runtime:
         graph = await runtime.load(parse(MIXER))
-        packed = await gather(*[functools.partial(play, graph, seed) for seed in range(100)])
+        packed = await gather(*[functools.partial(play, graph, *each) for each in solos])
     assert sum(packed) > 0
