@@ -5,7 +5,7 @@ from ._merger import Merger
 from ._packing import RECORD, Packing
 from ._plan import Findings, Form, Plan, plan_batching, study
 from ._proof import prove
-from ._rows import Uncut, join_parts, slice_rows
+from ._rows import Uncut, join_parts, merge, slice_rows
 
 __all__ = [
     "RECORD",
@@ -18,6 +18,7 @@ __all__ = [
     "Plan",
     "Uncut",
     "join_parts",
+    "merge",
     "plan_batching",
     "prove",
     "slice_rows",

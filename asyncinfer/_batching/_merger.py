@@ -65,7 +65,7 @@ class Merger:
         if trims is not None and self.trusts(outputs):
             values = engine(merge(self.plan, groups))
             try:
-                return self._split(groups, outputs, values, trims)
+                return self.split(groups, outputs, values, trims)
             except _RefutedError:
                 pass  # these shapes are new: the probe learns them, or says what is wrong
         return self._probe(groups, outputs, engine, padded)
@@ -81,7 +81,7 @@ class Merger:
             trims[name] = trim
         return trims
 
-    def _split(
+    def split(
         self,
         groups: Sequence[Group],
         outputs: Sequence[str],
@@ -120,7 +120,7 @@ class Merger:
         try:
             trims = self._learn_trims(groups, outputs, alone) if padded else {}
             merged = self._try(groups, engine, requests[0])
-            self._compare(alone, self._split(groups, outputs, merged, trims).cut())
+            self._compare(alone, self.split(groups, outputs, merged, trims).cut())
         except RunError:
             return alone
         except _RefutedError as refutation:

@@ -5,7 +5,6 @@ Requests come in groups of one form, so nearly all of the work is done once for 
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -58,9 +57,10 @@ def stack(arrays: list[Any]) -> Array:
     """`np.stack`. Joining the bytes of small arrays is several times quicker."""
     first: Array = arrays[0]
     if first.nbytes <= SMALL_ARRAY_BYTES and first.dtype.kind in "biufc":
-        with contextlib.suppress(TypeError):  # one of them is not contiguous
-            data = bytearray().join(arrays)
-            return np.frombuffer(data, first.dtype).reshape(len(arrays), *first.shape)
+        try:
+            return np.ndarray((len(arrays), *first.shape), first.dtype, bytearray().join(arrays))
+        except TypeError:
+            pass  # one of them is not contiguous
     return np.concatenate(arrays).reshape(len(arrays), *first.shape)
 
 

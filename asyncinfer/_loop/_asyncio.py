@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import types
 from collections.abc import Callable, Generator, Iterator
+from threading import get_ident
 from typing import Any
 
 import anyio
@@ -35,12 +36,11 @@ class _Interruption:
 
 class AsyncioPort(LoopPort):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(library=None, thread=None)
         self._loop = asyncio.get_running_loop()
         # A task asks what woke it for its result, and asks a real future the most quickly.
         self._done = self._loop.create_future()
         self._done.set_result(None)
-        self._resuming = False
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):
@@ -48,18 +48,16 @@ class AsyncioPort(LoopPort):
 
     def _resume(self, waiters: Iterator[Waiter]) -> None:
         done = self._done
-        self._resuming = True
+        self.thread = get_ident()
         try:
             for waiter in waiters:
                 waiter.context.run(waiter.task, done)
         finally:
-            self._resuming = False
+            self.thread = None
 
     def is_current(self) -> bool:
-        # Asking for the running loop costs a system call before Python 3.12. Trio's guest mode
-        # runs its tasks on an asyncio loop.
-        on_this_loop = self._resuming or asyncio._get_running_loop() is self._loop
-        return on_this_loop and sniffio.thread_local.name != "trio"
+        # Trio's guest mode runs its tasks on an asyncio loop.
+        return asyncio._get_running_loop() is self._loop and sniffio.thread_local.name != "trio"
 
     @types.coroutine
     def park(self, waiter: Waiter) -> Generator[Any, None, None]:

@@ -25,9 +25,8 @@ class Departure(enum.Enum):
 class Waiter:
     """What a task or a thread parks on.
 
-    To trio it has the abort function, and to asyncio it is a future-like object. That saves a
-    future and a callback for each request, and on both `abandon` runs at the very moment of a
-    cancellation.
+    To asyncio it is a future-like object, which saves a future and a callback for each request.
+    On every loop `abandon` runs at the very moment of a cancellation.
     """
 
     # A waiter is made for every request, so what has a usual value is not set until it differs.
@@ -53,9 +52,6 @@ class Waiter:
         self.task = resume
         self.context = context
 
-    def abort(self, raise_cancel: Callable[[], object]) -> Any:
-        return self.port.interrupt(self, raise_cancel)
-
     def done(self) -> bool:
         return self.interruption is not None
 
@@ -72,9 +68,16 @@ class Port(Protocol):
 
 
 class LoopPort(abc.ABC):
-    """The port of one running loop. Waiters that finish close together share one wake-up."""
+    """The port of one running loop. Waiters that finish close together share one wake-up.
 
-    def __init__(self) -> None:
+    Attributes:
+        library: What `sniffio.thread_local.name` is in the loop's tasks.
+        thread: While it is set, this is the port of any task of that library on that thread.
+    """
+
+    def __init__(self, library: str | None, thread: int | None) -> None:
+        self.library = library
+        self.thread = thread
         self._finished: deque[tuple[Sequence[Waiter], Callable[[], None] | None]] = deque()
         self._signalled = False
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+import types
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from math import inf
+from threading import get_ident
 from typing import Any, NoReturn
 
 import outcome
@@ -23,14 +26,39 @@ class _Nothing:
 
 
 _NOTHING: Any = _Nothing()
+SPARE_SEATS = 1024
+
+
+class _Seat:
+    """The message that puts a task to sleep, kept for the next one. Making it is most of a park."""
+
+    __slots__ = ("message", "waiter")
+
+    waiter: Any
+
+    def __init__(self) -> None:
+        sleep = wait_task_rescheduled(self._abort)
+        self.message = sleep.send(None)
+        sleep.close()
+
+    def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
+        waiter = self.waiter
+        if waiter.interruption is not None:  # Ctrl-C on top of a cancellation
+            return Abort.FAILED
+        departure = waiter.abandon()
+        if departure is Departure.WHEN_WOKEN:
+            waiter.interruption = raise_cancel
+        return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
 
 
 class TrioPort(LoopPort):
     checkpoint = staticmethod(trio.lowlevel.checkpoint)
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(library="trio", thread=get_ident())
+        trio.lowlevel.add_instrument(_Ending(self))
         self._token = current_trio_token()
+        self._seats: deque[_Seat] = deque(maxlen=SPARE_SEATS)
         for function in PROTECTED:
             trio.lowlevel.enable_ki_protection(function)
 
@@ -48,18 +76,37 @@ class TrioPort(LoopPort):
     def is_current(self) -> bool:
         return sniffio.thread_local.name == "trio" and current_trio_token() is self._token
 
-    def park(self, waiter: Waiter) -> Awaitable[None]:
-        waiter.task = current_task()
-        return wait_task_rescheduled(waiter.abort)
-
-    def interrupt(self, waiter: Waiter, raise_cancel: Callable[[], NoReturn]) -> Abort:
-        if waiter.interruption is not None:  # Ctrl-C on top of a cancellation
-            return Abort.FAILED
-        departure = waiter.abandon()
-        if departure is Departure.WHEN_WOKEN:
-            waiter.interruption = raise_cancel
-        return Abort.SUCCEEDED if departure is Departure.NOW else Abort.FAILED
+    @types.coroutine
+    def park(self, waiter: Waiter) -> Generator[Any, Any, None]:
+        seats = self._seats
+        seat = seats.pop() if seats else _Seat()
+        seat.waiter, waiter.task = waiter, current_task()
+        woken_with = yield seat.message
+        seat.waiter = None
+        seats.append(seat)
+        if woken_with is not _NOTHING:
+            try:
+                woken_with.unwrap()
+            finally:
+                del woken_with  # its error's traceback holds this frame
 
     def time_left(self) -> float:
         deadline = trio.current_effective_deadline()
         return inf if deadline == inf else deadline - trio.current_time()
+
+
+class _Ending(trio.abc.Instrument):
+    def __init__(self, port: TrioPort) -> None:
+        self._port = port
+
+    def after_run(self) -> None:
+        self._port.thread = None
+
+
+_PORT = trio.lowlevel.RunVar[TrioPort | None]("asyncinfer.port", None)
+
+
+def port_of_this_run() -> TrioPort:
+    port = _PORT.get() or TrioPort()
+    _PORT.set(port)
+    return port

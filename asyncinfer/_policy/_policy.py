@@ -74,6 +74,11 @@ class Policy:
         """Whether `next` may have something to give."""
         return bool(self._ready and (self.free_threads or self.offloading))
 
+    @property
+    def has_queued(self) -> bool:
+        """Whether any request may be waiting for a thread."""
+        return bool(self._ready)
+
     def add(self, bucket: Bucket, ticket: Ticket) -> None:
         """Queue a request. If this raises, it is not queued."""
         if not bucket.listed:

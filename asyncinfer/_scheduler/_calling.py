@@ -46,9 +46,13 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
-    if not (program.costly or timed) and (scheduler.arrivals or program.account.queued):
+    if not (program.costly or timed) and (scheduler.arrivals or program.account.is_in_demand):
         port = request.port = current_port()
-        scheduler.admit_soon(request)
+        request.arrived = monotonic()
+        scheduler.arrivals.append(request)
+        # A worker collects after it has ceased to look, so it sees this request or we see that.
+        if not scheduler.workers.looking:
+            scheduler.see_to_arrivals(program.account)
         return port.park(request)
     crowd = scheduler.passing_checkpoint + 1
     if program.may_inline(request.kind, crowd, scheduler.workers.hop_seconds):

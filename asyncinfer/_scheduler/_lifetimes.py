@@ -132,6 +132,7 @@ class Lifetimes:
         self._scheduler.arrivals.clear()
         self._scheduler.workers.looking = 1  # so that none is ever started on the parent's queues
         for program in self.programs:
+            program.costly = True  # so that no request is left among the arrivals
             program.closed_because = reason
             program.account.room = 0
 

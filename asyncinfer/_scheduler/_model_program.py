@@ -15,7 +15,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from .._batching import BatchingVerdict, Findings, Merger, Packing, Uncut, join_parts, slice_rows
+from .._batching import (
+    BatchingVerdict,
+    Findings,
+    Merger,
+    Packing,
+    Uncut,
+    join_parts,
+    merge,
+    slice_rows,
+)
 from .._errors import InvalidInputError
 from .._policy import Account, Route, note_alone
 from .._signature import Signature
@@ -241,6 +250,14 @@ class ModelProgram(Program):
                 if merger.refutation:
                     logger.info("%s: batching is off: %s", self.name, merger.refutation)
         return answers
+
+    def merged_call(self, kind: Kind, requests: list[Request]) -> Callable[[], Uncut] | None:
+        merger, outputs = self._merger, kind.outputs
+        if merger is None or kind.form is None:
+            return None
+        groups = [(kind.form, [request.values for request in requests])]
+        feeds, run = merge(merger.plan, groups), self.engines.first.run
+        return lambda: merger.split(groups, outputs, run(feeds, outputs, kind.inline_call), {})
 
     def run_inline(self, request: Request) -> bool:
         # It takes no lock. `release` comes after the flags are set, and waits for this set.

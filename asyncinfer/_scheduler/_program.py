@@ -38,6 +38,13 @@ class Program(abc.ABC):
         drained: Whether it is swapped or closed, and nothing uses it any more.
     """
 
+    # With this many attributes in a dict, Python would be slower to find any of them.
+    __slots__ = (
+        *("account", "batches", "busy", "closed_because", "costly", "drained", "holders", "hooks"),
+        *("last_batch_size", "name", "part_tally", "placement", "release_lock", "scheduler"),
+        *("successor", "tally", "unread", "waiting"),
+    )
+
     all_outputs: tuple[str, ...] = ()
     always_borrows = False
     runs_inline = forms_run_inline = False
@@ -115,6 +122,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def compute(self, batch: Batch) -> list[Any] | Uncut:
         """An answer for each request of the batch. Called on a worker."""
+
+    def merged_call(self, kind: Kind, requests: list[Request]) -> Callable[[], Uncut] | None:
+        """The short call that answers these, if their inputs can be merged beforehand."""
+        return None
 
     def may_inline(self, kind: Kind, crowd: int, seconds: float) -> bool:
         """Whether this many requests could run on their own thread within `seconds`, and may."""

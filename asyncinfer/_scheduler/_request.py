@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import Context
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +12,7 @@ import attrs
 
 from .._batching import Form, Packing, Uncut
 from .._errors import AsyncInferError, RunError
-from .._loop import Departure, Waiter
+from .._loop import Departure, Port, Waiter
 from .._policy import Bucket, Decision
 from .._tensors import Value, namer
 from ..backends import Call, RunOptions
@@ -129,6 +129,9 @@ class Batch:
         staying: How many of their callers still wait.
         borrowing: Whether the callers' own arrays are in use, so that none may leave yet.
         leavers: Those who were cancelled while that was so.
+        is_settled: Whether all of its requests are settled, though their `place` is still this.
+        job: Its engine call, if its inputs are merged already.
+        port: The port of all its requests, if that is known and none has extras.
         uncut: Its outputs, if they are left for `hand_out`.
     """
 
@@ -152,21 +155,31 @@ class Batch:
         self.started = started
         self.route = decision.way.route  # the one that answered, in the end
         self.engine_calls = 0
-        self.is_brief = False
+        self.is_brief = self.is_settled = False
+        self.round = 0
+        self.job: Callable[[], Uncut] | None = None
+        self.port: Port | None = None
         self.uncut: Uncut | None = None
         self.seconds: float | None = None  # its cost, if that is typical of such a batch
         for request in requests:
             request.place = self
+
+    def count_as_running(self, arrived: list[float]) -> None:
+        """`arrived` has, for each group, the sum of the times at which its requests did."""
+        for (kind, requests), total in zip(self.groups, arrived, strict=True):
+            kind.tally.running += len(requests)
+            kind.tally.queue_seconds += max(self.started * len(requests) - total, 0.0)
+        self.program.batches.add(self)
 
     def hand_out(self) -> None:
         """Give each request its part of `uncut`, after they are settled and before they wake."""
         assert self.uncut is not None
         try:
             for request, answer in zip(self.requests, self.uncut.cut(), strict=True):
-                request.answer = answer
+                request.place, request.answer = SETTLED, answer
         except Exception as error:
             for request in self.requests:
-                request.error = own_copy(translated(self.program, error))
+                request.place, request.error = SETTLED, own_copy(translated(self.program, error))
 
 
 def translated(program: Program, error: BaseException) -> BaseException:

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from math import inf
@@ -22,7 +21,7 @@ from time import monotonic
 
 from .._errors import OverloadedError
 from .._loop import Departure, LoopPort, Port
-from .._policy import Policy
+from .._policy import Account, Policy
 from ._hooks import Hooks
 from ._lifetimes import Lifetimes
 from ._program import Program
@@ -41,7 +40,7 @@ class Scheduler:
         self.policy = Policy(threads)
         self.hooks = hooks
         self._released_at = -inf
-        self.arrivals: deque[Request] = deque()
+        self.arrivals: list[Request] = []
         self.passing_checkpoint = 0  # callers who mean to run on their own loop next
         self.server = Server(self)
         self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
@@ -60,18 +59,12 @@ class Scheduler:
         if not queued and request.error is not None:
             raise request.error
 
-    def admit_soon(self, request: Request) -> None:
-        """`admit` for a request with no deadline, of which many may be coming."""
-        arrivals, account = self.arrivals, request.kind.account
-        if len(arrivals) + account.queued >= account.room:
-            self.admit(request)
-            return
-        request.arrived = monotonic()
-        arrivals.append(request)
-        # A worker that is looking or busy collects only after it has ceased to be so, and a close
-        # only after it has taken the room away. So either it sees this request, or we see that.
-        attended = self.workers.looking or not (self.policy.free_threads or self.policy.offloading)
-        if not (attended and account.room):
+    def see_to_arrivals(self, account: Account) -> None:
+        """Queue the arrivals, unless a busy worker will and the newest one's account has room."""
+        # A worker collects only after it has ceased to be busy, and a close only after it has taken
+        # the room away.
+        all_busy = not (self.policy.free_threads or self.policy.offloading)
+        if not all_busy or len(self.arrivals) + account.queued > account.room:
             self.admit_arrivals()
 
     def admit_all(self, requests: Sequence[Request]) -> None:
@@ -94,8 +87,9 @@ class Scheduler:
     def collect(self) -> list[Request]:
         """With the lock held, queue the arrivals. `deliver` those that this returns, after."""
         refused = []
-        take = self.arrivals.popleft
-        for kind, alike in groupby([take() for _ in range(len(self.arrivals))], _kind_of):
+        arrived = self.arrivals[:]
+        del self.arrivals[: len(arrived)]  # others may have joined them since
+        for kind, alike in groupby(arrived, _kind_of):
             requests = list(alike)
             account = kind.account
             if account.queued + len(requests) <= account.room and not kind.program.drained:
@@ -216,7 +210,7 @@ class Scheduler:
             self.admit_arrivals()
         with self.lock:
             place, kind = request.place, request.kind
-            if place is SETTLED:
+            if place is SETTLED or (isinstance(place, Batch) and place.is_settled):
                 return Departure.TOO_LATE
             if isinstance(place, Batch):
                 if request not in place.leavers:
@@ -267,18 +261,20 @@ class Scheduler:
             self.hooks.report(requests, batch, monotonic())
         if not requests:
             return
-        port, mixed = requests[0].port, False
-        for request in requests:
-            if request.extras is not None:
-                request.extras = None
-            if request.port is not port:
-                mixed = True
+        port = batch.port if batch is not None else None
+        if port is None:
+            port = requests[0].port
+            for request in requests:
+                if request.extras is not None:
+                    request.extras = None
+                if request.port is not port:
+                    port = None
         if batch is not None and batch.uncut is not None:
-            if isinstance(port, LoopPort) and not mixed:
+            if isinstance(port, LoopPort):
                 port.wake(requests, batch.hand_out)
                 return
             batch.hand_out()
-        if not mixed:
+        if port is not None:
             port.wake(requests)
             return
         by_port: dict[Port, list[Request]] = {}

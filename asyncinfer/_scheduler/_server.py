@@ -13,6 +13,7 @@ from .._policy import Decision
 from ._hooks import logger
 from ._parts import queue_parts
 from ._request import ABANDONED, SETTLED, Batch, Request, own_copy, translated
+from ._rounds import next_round
 
 if TYPE_CHECKING:
     from ._scheduler import Scheduler
@@ -30,8 +31,8 @@ class Server:
 
     def work(self) -> None:
         while (batch := self._pull()) is not None:
-            self._serve(batch)
-            del batch  # a sleeping worker must not keep anyone's arrays
+            while batch is not None:
+                batch = self._serve(batch)
 
     def _pull(self) -> Batch | None:
         scheduler = self._scheduler
@@ -76,11 +77,7 @@ class Server:
                     self._scheduler.policy.finished(decision, None, now)
                 raise
             program.account.in_hand.clear()
-            for kind, requests in batch.groups:
-                kind.tally.running += len(requests)
-                arrivals = sum([request.arrived for request in requests])
-                kind.tally.queue_seconds += max(now * len(requests) - arrivals, 0.0)
-            program.batches.add(batch)
+            batch.count_as_running([sum([r.arrived for r in alike]) for _, alike in batch.groups])
             if parts:
                 queue_parts(self._scheduler, batch, parts)
                 continue
@@ -97,8 +94,11 @@ class Server:
             return batch
         return None
 
-    def _serve(self, whole: Batch) -> None:
-        """Answer a batch. If it fails, try it in halves, so that only the guilty fail."""
+    def _serve(self, whole: Batch) -> Batch | None:
+        """Answer a batch, and return the round that follows it, if any.
+
+        If it fails, it is tried in halves, so that only the guilty fail.
+        """
         program, decision = whole.program, whole.decision
         batch: Batch | None = whole
         halves: list[list[Request]] = []
@@ -121,14 +121,22 @@ class Server:
             if batch is not None:
                 self.settle(batch, answers, error)
             batch = self._regroup(halves.pop(), decision)
-        self.settle(batch, answers, error, ends=whole)
+        following = self.settle(batch, answers, error, ends=whole)
         if batch is not whole:
             # The guilty callers' errors keep this frame, which must not keep the others' arrays.
             whole.requests.clear()
             decision.groups.clear()
             del batch, answers
+        return following
 
     def _compute(self, batch: Batch) -> list[Any]:
+        if batch.job is not None and not batch.call.stopped:
+            job, batch.job, batch.engine_calls = batch.job, None, 1
+            try:
+                batch.uncut = job()
+                return []
+            except Exception:
+                batch.seconds = None  # it is tried again below, where errors are dealt with
         answers = batch.program.compute(batch)
         if isinstance(answers, Uncut):
             # Small arrays cost far less when the core that uses and frees them has made them, so
@@ -173,13 +181,15 @@ class Server:
         answers: list[Any] | None,
         error: BaseException | None,
         ends: Batch | None = None,
-    ) -> None:
+    ) -> Batch | None:
         """End a batch. With neither answers nor an error, those who stay are to be tried again.
 
-        `ends` is the batch that this worker pulled, if it is now done with it.
+        `ends` is the batch that this worker pulled, if it is now done with it. Any round that
+        follows that one is returned.
         """
         now = monotonic()
         ended: list[Request] = []
+        following = None
         with self._scheduler.lock:
             if batch is not None:
                 ended = _end_requests(batch, answers, error)
@@ -187,12 +197,15 @@ class Server:
                 batch.program.tally.engine_calls += batch.engine_calls
                 batch.route.calls += batch.engine_calls
             if ends is not None:
-                # This worker looks for work next, so a run that this one unblocks needs no other.
-                self._scheduler.workers.looking += not ends.is_brief
-                self._finish(ends, answers or [], now)
+                ends.program.tally.run_seconds += now - ends.started
+                if ends.is_brief and ends.uncut is not None and ends.seconds is not None:
+                    following = next_round(self._scheduler, ends, now)
+                if following is None:
+                    self._finish(ends, answers or [], now)
             elif batch is not None:
                 self._scheduler.lifetimes.check_drained(batch.program)
         self._deliver(ended, batch)
+        return following
 
     def _deliver(self, ended: list[Request], batch: Batch | None) -> None:
         try:
@@ -202,7 +215,8 @@ class Server:
 
     def _finish(self, batch: Batch, answers: list[Any], now: float) -> None:
         program = batch.program
-        program.tally.run_seconds += now - batch.started
+        # This worker looks for work next, so a run that this one unblocks needs no other.
+        self._scheduler.workers.looking += not batch.is_brief
         try:
             self._scheduler.policy.finished(batch.decision, batch.seconds, now)
             if batch.seconds is not None:
@@ -236,8 +250,7 @@ def _end_requests(
     requests = batch.requests
     batch.borrowing = False
     if batch.uncut is not None and batch.staying == len(requests):
-        for request in requests:
-            request.place = SETTLED
+        batch.is_settled = True
         for kind, alike in batch.groups:
             kind.tally.running -= len(alike)
             kind.tally.completed += len(alike)

@@ -98,8 +98,8 @@ class Call:
             how many this one may: 1, or that most once `Session.widen` has returned True.
         options: The caller's options for a run.
         keep_on_device: Outputs that a session on a device should return as device tensors.
-        inline: Whether it is a short call on its caller's own thread, which is never stopped and
-            whose `seconds` nobody reads.
+        inline: Whether it is a call that is known to be short, perhaps on its caller's own thread.
+            It is never stopped, and nobody reads its `seconds`.
         stopped: Whether nobody waits for the result any more.
         seconds: A session may set this to what the engine's work cost. It is better than the
             scheduler's own reading, which includes the wait for the GIL.
