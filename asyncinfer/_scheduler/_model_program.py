@@ -257,7 +257,7 @@ class ModelProgram(Program):
             return None
         groups = [(kind.form, [request.values for request in requests])]
         feeds, run = merge(merger.plan, groups), self.engines.first.run
-        return lambda: merger.split(groups, outputs, run(feeds, outputs, kind.inline_call), {})
+        return lambda: merger.split(groups, outputs, run(feeds, outputs, kind.round_call), {})
 
     def run_inline(self, request: Request) -> bool:
         # It takes no lock. `release` comes after the flags are set, and waits for this set.

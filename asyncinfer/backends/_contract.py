@@ -100,12 +100,17 @@ class Call:
         keep_on_device: Outputs that a session on a device should return as device tensors.
         inline: Whether it is a call that is known to be short, perhaps on its caller's own thread.
             It is never stopped, and nobody reads its `seconds`.
+        recurs: Whether this same object comes again, always with the same outputs and with inputs
+            of the same names, shapes and types.
         stopped: Whether nobody waits for the result any more.
         seconds: A session may set this to what the engine's work cost. It is better than the
             scheduler's own reading, which includes the wait for the GIL.
     """
 
-    __slots__ = ("_on_stop", "inline", "keep_on_device", "options", "seconds", "stopped", "threads")
+    __slots__ = (
+        *("_on_stop", "inline", "keep_on_device", "options"),
+        *("recurs", "seconds", "stopped", "threads"),
+    )
 
     def __init__(
         self,
@@ -116,7 +121,7 @@ class Call:
         self.threads = threads
         self.options = options
         self.keep_on_device = keep_on_device
-        self.inline = False
+        self.inline = self.recurs = False
         self.stopped = False
         self.seconds: float | None = None
         self._on_stop: Callable[[], object] | None = None

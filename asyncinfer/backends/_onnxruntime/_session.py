@@ -19,6 +19,7 @@ from .._contract import Call, Session
 from .._files import Snapshot
 from .._native import denormals_as_zero, release_free_memory
 from . import _loading
+from ._bound import NEVER_STOPPED, BoundCall, bind, may_bind
 from ._providers import CPU
 from ._settings import Opener, fixed_threads, run_options
 from ._values import ExtendedTypes
@@ -26,7 +27,9 @@ from ._values import ExtendedTypes
 # One call to compute while the next one's inputs are copied.
 DEVICE_SLOTS = 2
 _EngineRunOptions = ort.RunOptions
-_NEVER_STOPPED = ort.RunOptions()  # passing None takes two microseconds longer
+# Binding costs a few calls, so only one in this many of the recurring ones that lack it tries.
+BINDING_PERIOD = 64
+BOUND_CALLS_KEPT = 32
 
 
 class OnnxRuntimeSession(Session):
@@ -56,12 +59,25 @@ class OnnxRuntimeSession(Session):
         # The Python wrapper only repeats checks that we have made, at 2 microseconds a call.
         self._narrow: Any = session._sess
         self._wide: Any = None
+        self._bound: dict[Call, BoundCall] = {}  # one that is in use is taken out
+        self._may_bind = may_bind(source)
+        self._unbound_calls = 0
 
     def run(self, inputs: dict[str, Value], outputs: Sequence[str], call: Call) -> list[Value]:
+        kept = self._bound
+        if (bound := kept.pop(call, None)) is not None:
+            try:
+                results = bound.run(inputs)
+                kept[call] = bound
+                return results
+            except Exception:
+                pass  # an output has changed its shape, or the ordinary call will raise too
         try:
             if call.inline and call.options is None and self._is_plain:
-                results: list[Value] = self._narrow.run(outputs, inputs, _NEVER_STOPPED)
-                return results
+                answers: list[Value] = self._narrow.run(outputs, inputs, NEVER_STOPPED)
+                if call.recurs and self._may_bind:
+                    self._consider_binding(inputs, outputs, answers, call)
+                return answers
             # Each call has its own, as `terminate` may be set after the call has returned.
             settings = _EngineRunOptions() if call.options is None else run_options(call.options)
             call.on_stop(partial(setattr, settings, "terminate", True))
@@ -75,6 +91,17 @@ class OnnxRuntimeSession(Session):
             return [*map(extended.result, outputs, results)]
         except Exception as error:
             raise self._run_error(error, call) from error
+
+    def _consider_binding(
+        self, inputs: dict[str, Value], outputs: Sequence[str], results: list[Value], call: Call
+    ) -> None:
+        self._unbound_calls += 1
+        if self._unbound_calls % BINDING_PERIOD == 0 and (
+            bound := bind(self._narrow, inputs, outputs, results)
+        ):
+            if len(self._bound) >= BOUND_CALLS_KEPT:
+                self._bound.clear()
+            self._bound[call] = bound
 
     def _compute(
         self, inputs: dict[str, Value], outputs: Sequence[str], settings: Any, call: Call
@@ -104,7 +131,7 @@ class OnnxRuntimeSession(Session):
                 self._wide = self._opener.open(spare, self._most_threads, Call())._sess
             elif spare is not None:
                 narrow, wide = _loading.open_pair(self._opener, spare, self._most_threads)
-                self._narrow, self._wide = narrow._sess, wide._sess
+                self._narrow, self._wide, self._bound = narrow._sess, wide._sess, {}
         return self._wide is not None
 
     def trim(self) -> None:
@@ -121,4 +148,5 @@ class OnnxRuntimeSession(Session):
     def close(self) -> None:
         if isinstance(self._spare, Snapshot):
             self._spare.close()
+        self._bound = {}
         self._narrow = self._wide = self._spare = self.load_for_batches = None
