@@ -90,15 +90,16 @@ class Results:
         self._window = window
         self._raises = raises
         self._with_inputs = with_inputs
-        self._in_flight: dict[Slot, None] = {}
         # What the consumer takes from: all slots if ordered, else only those that are done.
         self._queue: deque[Slot] = deque()
+        self._unordered: dict[Slot, None] = {}
+        self._in_flight = self._queue if ordered else self._unordered
         self._refill_at = 0
         self._turn_ends = 0.0
         self._result_bell, self._room_bell = Bell(), Bell()
         self._doomed = self._fed = self._stopped = False
         self._source_error: BaseException | None = None
-        starter.finished = self._finished
+        starter.entered, starter.finished = self._entered, self._finished
 
     @contextlib.asynccontextmanager
     async def _open(self, iterable: Any, latest: bool) -> AsyncIterator[Self]:
@@ -139,9 +140,15 @@ class Results:
         self._feeding.cancel()
         self._starter.stop(reversed(self._in_flight))
 
+    def _entered(self, slots: Sequence[Slot]) -> None:
+        if self._ordered:
+            self._queue.extend(slots)
+        else:
+            self._unordered.update(dict.fromkeys(slots))
+
     def _finished(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
-            slot.done = True
+            slot.woken = True
             if slot.error is not None and self._raises:
                 self._doomed = True
         if not self._ordered:
@@ -205,13 +212,8 @@ class Results:
         return 0
 
     async def _enter(self, items: list[Any]) -> None:
-        if self._stopped:
-            return
-        slots = list(map(Slot, items))
-        self._in_flight.update(dict.fromkeys(slots))
-        if self._ordered:
-            self._queue.extend(slots)
-        await self._starter.start(slots)
+        if not self._stopped:
+            await self._starter.start(items)
 
     def __aiter__(self) -> Self:
         return self
@@ -220,7 +222,7 @@ class Results:
         queue, in_flight = self._queue, self._in_flight
         if len(in_flight) == self._refill_at or monotonic() > self._turn_ends:
             await self._take_turns()
-        while not (queue and queue[0].done) or self._stopped:
+        while not (queue and queue[0].woken) or self._stopped:
             if self._stopped:
                 raise ClosedError("this map has ended")
             if self._fed and not in_flight:
@@ -229,7 +231,8 @@ class Results:
             self._room_bell.ring()
             await self._result_bell.wait()
         slot = queue.popleft()
-        del in_flight[slot]
+        if not self._ordered:
+            del self._unordered[slot]
         if len(in_flight) == self._refill_at:
             self._room_bell.ring()
         if slot.error is None:

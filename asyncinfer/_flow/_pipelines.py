@@ -61,7 +61,8 @@ class Pipeline(Mappable):
             return await self.run(item, priority=priority)
 
     def _starter(self, priority: float) -> Starter:
-        return TaskStarter(partial(self._entry.enter, priority=priority), WINDOW)
+        window = max(min(WINDOW, self._entry.stage.room), 1)
+        return TaskStarter(partial(self._entry.enter, priority=priority), window)
 
     def _stage(self) -> Stage:
         return self._entry.stage

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import inspect
 import math
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -57,6 +58,7 @@ class Stage(abc.ABC):
     Attributes:
         graphs: How many graph and stream stages it contains.
         streams: How many of those are streams. `apply` gets a turn for each.
+        room: The least `max_queued` of the graphs that it runs.
         needs: The inputs that it takes from a dict, if that is known.
         gives: All that its result holds, if that is known.
     """
@@ -64,6 +66,7 @@ class Stage(abc.ABC):
     name: str
     graphs = 0
     streams = 0
+    room = sys.maxsize
     needs: Sequence[Feature] = ()
     gives: Mapping[str, Feature] | None = None
 
@@ -77,7 +80,7 @@ class CallStage(Stage):
     def __init__(self, endpoint: Endpoint[Any]) -> None:
         self._endpoint = endpoint
         program = endpoint.program
-        self.name = program.name
+        self.name, self.room = program.name, program.account.room
         if isinstance(program, ModelProgram):
             self.graphs = 1
             self.needs = program.signature.inputs
@@ -110,6 +113,7 @@ class _Compound(Stage):
             )
             self.graphs += stage.graphs
             self.streams += stage.streams
+            self.room = min(self.room, stage.room)
 
 
 class Chain(_Compound):
@@ -155,7 +159,7 @@ class Each(Stage):
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self.name = f"each({stage.name})"
-        self.graphs, self.streams = stage.graphs, stage.streams
+        self.graphs, self.streams, self.room = stage.graphs, stage.streams, stage.room
 
     async def apply(self, item: Any, priority: float, turns: Sequence[Turn]) -> Any:
         if not isinstance(item, Iterable) or isinstance(item, Mapping | str | bytes):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import abc
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
+import attrs
 
 from .._loop import Bell, Departure, uninterrupted
 from .._scheduler import Endpoint, Request, prepare
@@ -22,24 +23,28 @@ WINDOW_BYTES = 64 << 20
 WINDOW_ITEMS = 2048
 
 
-class Slot:
-    """One item of a map, from its entry until it is yielded."""
+class Slot(Protocol):
+    """One item of a map, from its entry until it is yielded. A request is its own slot."""
 
-    __slots__ = ("answer", "done", "error", "item", "request")
-
+    item: Any
+    woken: bool
     answer: Any
     error: BaseException | None
 
-    def __init__(self, item: Any) -> None:
-        self.item = item
-        self.done = False
-        self.request: Request | None = None
+
+@attrs.define(eq=False)
+class _PlainSlot:
+    item: Any
+    error: BaseException | None = None
+    answer: Any = None
+    woken: bool = False
 
 
 class Starter(abc.ABC):
     """Attributes are set by the map, before it starts anything."""
 
     tasks: TaskGroup
+    entered: Callable[[Sequence[Slot]], None]  # in the order of the items, before they can finish
     finished: Callable[[Sequence[Slot]], None]  # any thread may call it
 
     @abc.abstractmethod
@@ -47,7 +52,7 @@ class Starter(abc.ABC):
         """How many items to keep in flight, if the user has not said."""
 
     @abc.abstractmethod
-    async def start(self, slots: Sequence[Slot]) -> None: ...
+    async def start(self, items: Sequence[Any]) -> None: ...
 
     def stop(self, slots: Iterable[Slot]) -> None:  # noqa: B027
         """Stop whatever cancelling `tasks` does not."""
@@ -74,38 +79,38 @@ class RequestStarter(Starter):
         return max(min(max(fitting, 4 * threads), account.room), 1)
 
     @uninterrupted
-    async def start(self, slots: Sequence[Slot]) -> None:
-        scheduler, terms = self._endpoint.scheduler, self._terms
+    async def start(self, items: Sequence[Any]) -> None:
+        endpoint, terms = self._endpoint, self._terms
         requests: list[Request] = []
-        for slot in slots:
-            program = self._endpoint.program  # it may be swapped while an item is converted
+        for item in items:
+            program = endpoint.program  # it may be swapped while an item is converted
             try:
-                request = program.known(slot.item, terms) if type(slot.item) is dict else None
+                request = program.known(item, terms) if type(item) is dict else None
                 if request is None:
-                    inputs = program.inputs_from(slot.item)
+                    inputs = program.inputs_from(item)
                     request = program.known(inputs, terms)
-                if request is None and program.is_slow_to_convert(inputs):
-                    scheduler.admit_all(requests)  # those before it must not wait
-                    requests.clear()
-                    request = await prepare(program, inputs, terms)
-                request = request or program.request(inputs, terms)
+                    if request is None and program.is_slow_to_convert(inputs):
+                        self._admit(requests)  # those before it must not wait
+                        request = await prepare(program, inputs, terms)
+                    request = request or program.request(inputs, terms)
             except Exception as error:
-                slot.error = error
-                self.finished([slot])
+                self._admit(requests)
+                refused = [_PlainSlot(item, error)]
+                self.entered(refused)
+                self.finished(refused)
                 continue
-            request.port, request.task, slot.request = self, slot, request
+            request.port, request.item = self, item
             requests.append(request)
-        scheduler.admit_all(requests)
+        self._admit(requests)
+
+    def _admit(self, requests: list[Request]) -> None:
+        self.entered(requests)
+        self._endpoint.scheduler.admit_all(requests)
+        requests.clear()
 
     def wake(self, requests: Sequence[Request]) -> None:
         self._measure(requests[0])
-        slots = [request.task for request in requests]
-        for request, slot in zip(requests, slots, strict=True):
-            error = slot.error = request.error
-            if error is None:
-                slot.answer = request.answer
-            slot.request = None
-        self.finished(slots)
+        self.finished(requests)
         self._woken.ring()
 
     def _measure(self, request: Request) -> None:
@@ -119,15 +124,14 @@ class RequestStarter(Starter):
 
     def stop(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            request = slot.request
-            if request is not None and request.abandon() is Departure.NOW:
-                slot.request = None
+            if isinstance(slot, Request) and not slot.woken and slot.abandon() is Departure.NOW:
+                slot.woken = True
 
     async def stopped(self, slots: Iterable[Slot]) -> None:
         interruption = None
         with anyio.CancelScope(shield=True):
             for slot in slots:
-                while slot.request is not None:
+                while not slot.woken:
                     try:
                         await self._woken.wait()
                     except anyio.get_cancelled_exc_class() as error:  # no shield stops Task.cancel
@@ -150,13 +154,15 @@ class TaskStarter(Starter):
     def window(self) -> int:
         return self._window
 
-    async def start(self, slots: Sequence[Slot]) -> None:
+    async def start(self, items: Sequence[Any]) -> None:
+        slots = [*map(_PlainSlot, items)]
+        self.entered(slots)
         for slot in slots:
             self.tasks.start_soon(self._work, slot, self._enter(slot.item))
 
     async def _work(self, slot: Slot, work: Callable[[], Awaitable[Any]]) -> None:
         try:
-            slot.answer, slot.error = await work(), None
+            slot.answer = await work()
         except BaseException as error:
             slot.error = failure_of(error)
         self.finished([slot])

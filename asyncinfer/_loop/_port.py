@@ -32,7 +32,7 @@ class Waiter:
     # A waiter is made for every request, so what has a usual value is not set until it differs.
     _asyncio_future_blocking = True
     interruption: Any = None
-    woken = False  # kept for threads only
+    woken = False  # kept for threads and maps only
 
     _loop: Any
     context: Context

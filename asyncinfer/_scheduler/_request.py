@@ -97,6 +97,7 @@ class Request(Waiter):
     place: Any
     answer: Any
     arrived: float
+    item: Any  # what a map made it from
 
     # It has no `__init__`, whose call would be a twentieth of a small request's whole cost.
     @staticmethod

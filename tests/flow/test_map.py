@@ -156,9 +156,10 @@ async def test_latest_drops_stale_items_and_counts_them(kind):
         assert results.dropped == 8
 
 
-async def test_a_default_window_fits_a_small_queue():
-    async with fake_graph(max_queued=2) as (graph, _, _):
-        assert len(await collect(graph, [row(1)] * 100)) == 100
+@each_kind
+async def test_a_default_window_fits_a_small_queue(kind):
+    async with fake_graph(max_queued=2) as (graph, _, runtime):
+        assert len(await collect(through(kind, graph, runtime), [row(1)] * 100)) == 100
         with pytest.raises(ValueError, match="window"):
             graph.map([], window=0)
 
