@@ -23,6 +23,9 @@ LARGEST_LEAP = 16
 EXPLORE_PERIOD = 3
 REVISIT_PERIOD = 24
 REVISITED = (2, 1 / 2, 4, 1 / 4)
+# A smaller batch breaks up a crowd for several calls. It also needs fewer visits: if the present
+# size gets dearer, that shows by itself. So smaller ones are tried in one cycle of so many.
+SMALLER_PERIOD = 8
 
 
 class CostCurve:
@@ -142,6 +145,7 @@ class CostCurve:
                 self._tries[octave] += 1
                 return min((1 << octave) - 1, most)
         revisit, remainder = divmod(self._turn, REVISIT_PERIOD)
-        if remainder:
+        cycle, step = divmod(revisit, len(REVISITED))
+        if remainder or (REVISITED[step] < 1 and cycle > 1 and cycle % SMALLER_PERIOD):
             return best
-        return min(int(min(best, waiting) * REVISITED[revisit % len(REVISITED)]), most)
+        return min(int(min(best, waiting) * REVISITED[step]), most)

@@ -199,7 +199,7 @@ def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, 
     if samples < 2 or (samples < SAMPLES_TO_TRUST and excess < best_seconds):
         # Real batches may never come out at the planned size, so even this must taper off.
         return way.passed_over >= way.curve.calls // 16 * seconds
-    if way.route is not best.route and excess < COLD_SLOWDOWN * best_seconds:
+    if way.route.name != best.route.name and excess < COLD_SLOWDOWN * best_seconds:
         # An engine may be slow on its first few calls of each shape, on each worker.
         period = min(period, way.curve.calls**2 // 64)
     return way.passed_over > period * max(excess, seconds / 4)
