@@ -132,22 +132,13 @@ class DeviceTensor(abc.ABC):
         """Fill it from a host array of the same shape and dtype. Blocks until the copy is done."""
 
 
-def namer(names: Sequence[str]) -> Callable[[Sequence[Value]], dict[str, Value]]:
-    """Makes a dict of these names from as many values, four times as fast as `dict(zip())`."""
-
-    # Unpacking, unlike indexing, refuses an engine's answer that has too many values.
-    def one(values: Sequence[Value]) -> dict[str, Value]:
-        (first,) = values
-        return {names[0]: first}
-
-    def two(values: Sequence[Value]) -> dict[str, Value]:
-        first, second = values
-        return {names[0]: first, names[1]: second}
-
-    def three(values: Sequence[Value]) -> dict[str, Value]:
-        first, second, third = values
-        return {names[0]: first, names[1]: second, names[2]: third}
-
-    if 1 <= len(names) <= 3:
-        return (one, two, three)[len(names) - 1]
-    return lambda values: dict(zip(names, values, strict=True))
+def namer(names: Sequence[str]) -> Callable[..., dict[str, Value]]:
+    """Makes a dict of these names from as many arguments, five times as fast as `dict(zip())`."""
+    match names:
+        case [first]:
+            return lambda a: {first: a}
+        case [first, second]:
+            return lambda a, b: {first: a, second: b}
+        case [first, second, third]:
+            return lambda a, b, c: {first: a, second: b, third: c}
+    return lambda *values: dict(zip(names, values, strict=True))

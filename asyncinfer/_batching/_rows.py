@@ -132,8 +132,7 @@ class Uncut:
         columns = [
             _split(value, axis, self.groups, trims) for value, axis, trims in self.outputs.values()
         ]
-        values = zip(*columns, *self.ready.values(), strict=True)
-        return map(namer((*self.outputs, *self.ready)), values)
+        return map(namer((*self.outputs, *self.ready)), *columns, *self.ready.values())
 
 
 def _split(

@@ -171,7 +171,7 @@ class ModelProgram(Program):
         packed = self._kinds.get(key := (kind, given, links, overlap))
         if packed is None and merger and kind.form and merger.trusts(self.all_outputs):
             wiring = (
-                kind.name_inputs(step.values),
+                kind.name_inputs(*step.values),
                 given,
                 dict(links),
                 dict(overlap),
@@ -235,7 +235,7 @@ class ModelProgram(Program):
         if kind.packing is not None:
             return kind.packing.run([request.values for request in batch.requests], outputs, engine)
         if len(batch.requests) == 1:
-            return [kind.name_outputs(engine(kind.name_inputs(requests[0].values)))]
+            return [kind.name_outputs(*engine(kind.name_inputs(*requests[0].values)))]
 
         merger = self._merger
         assert merger is not None
@@ -266,11 +266,11 @@ class ModelProgram(Program):
             self._inline.add(request)
             if self.closed_because or self.drained:
                 return False
-            inputs = kind.name_inputs(request.values)
+            inputs = kind.name_inputs(*request.values)
             started = monotonic()
             values = self.engines.first.run(inputs, kind.outputs, kind.inline_call)
             seconds = monotonic() - started
-            request.answer = kind.name_outputs(values)
+            request.answer = kind.name_outputs(*values)
             if kind.terms.fills:
                 self.fill(request, request.answer)
         except Exception:
@@ -305,7 +305,7 @@ class ModelProgram(Program):
     def divide(self, request: Request, rows: int) -> list[Request]:
         assert self._merger is not None
         kind = request.kind
-        values = kind.name_inputs(request.values)
+        values = kind.name_inputs(*request.values)
         terms = kind.terms._replace(fills=False, is_part=True)
         return [
             self.request(slice_rows(self._merger.plan, values, start, start + rows), terms)

@@ -133,7 +133,7 @@ class Scheduler:
                 f"{live.name}: {live.account.room:,} requests are queued, which is max_queued"
             )
         if live is not program:
-            inputs = request.kind.name_inputs(request.values)
+            inputs = request.kind.name_inputs(*request.values)
             request.kind = live.request(inputs, request.kind.terms).kind
         return request
 
