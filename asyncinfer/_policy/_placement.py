@@ -72,7 +72,7 @@ class Way:
     visits: int = 0  # calls that it was given to learn from, since it last seemed the best
 
 
-@attrs.frozen
+@attrs.define
 class Demand:
     """What is waiting, and what is free to serve it."""
 
