@@ -34,6 +34,16 @@ async def test_eager_tasks():
 test_eager_tasks.__test__ = hasattr(asyncio, "eager_task_factory")  # new in Python 3.12
 
 
+@pytest.mark.filterwarnings("ignore:It looks like Trio")
+@on_asyncio
+async def test_trio_runs_inside_a_task_that_was_just_answered():
+    """As in a notebook's cell."""
+    async with fake_graph() as (graph, _, _):
+        for value in (1, 2):
+            await graph.run(row(0))
+            assert trio.run(graph.run, row(value))["y"][0, 0] == 2 * value
+
+
 @on_asyncio
 async def test_trio_as_a_guest_shares_a_graph_with_its_host():
     loop = asyncio.get_running_loop()

@@ -10,8 +10,8 @@ import pytest
 
 import asyncinfer
 from asyncinfer._scheduler import _server
+from tests import models
 from tests.loops import AT_ONCE, PATIENCE, doubler, fake_graph, on_each_loop, row, seen, until
-from tests.models import parse
 
 FIRST, SECOND = list(range(1, 9)), list(range(11, 19))
 POISON = 13
@@ -172,18 +172,18 @@ async def test_arrivals_after_a_close_are_refused(rounds):
 
 
 @on_each_loop
-async def test_a_crowd_on_a_real_engine_gets_its_own_answers(rounds):
-    model = parse("m (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }")
+async def test_a_crowd_on_a_real_engine_gets_its_own_answers(monkeypatch):
+    monkeypatch.setattr("asyncinfer._policy._policy.Policy._limit", lambda *_: 64 * 64)
+    model, pixels = models.digits_mlp(), models.digits()[0][:128]
+    _, expected = models.bare(model).run(None, {"X": pixels})
 
-    async def caller(graph, value):
-        with anyio.fail_after(PATIENCE):
-            while len(rounds) < 50:
-                value += 32
-                answer = (await graph.run(row(value)))["y"]
-                assert np.array_equal(answer, [[-value, -value]])
+    async def caller(graph, index):
+        for _ in range(50):
+            index = (index + 1) % len(pixels)
+            answer = await graph.run({"X": pixels[index, None]})
+            assert np.abs(answer["probabilities"] - expected[index]).max() < 1e-5
 
     async with asyncinfer.open_runtime() as runtime, anyio.create_task_group() as tasks:
         graph = await runtime.load(model)
-        graph._endpoint.program.runs_inline = graph._endpoint.program.forms_run_inline = False
-        for value in range(32):
-            tasks.start_soon(caller, graph, value)
+        for index in range(len(pixels)):
+            tasks.start_soon(caller, graph, index)
