@@ -58,7 +58,8 @@ def stack(arrays: list[Any]) -> Array:
     first: Array = arrays[0]
     if first.nbytes <= SMALL_ARRAY_BYTES and first.dtype.kind in "biufc":
         try:
-            return np.ndarray((len(arrays), *first.shape), first.dtype, bytearray().join(arrays))
+            data = bytearray().join(arrays)
+            return np.frombuffer(data, first.dtype).reshape(len(arrays), *first.shape)
         except TypeError:
             pass  # one of them is not contiguous
     return np.concatenate(arrays).reshape(len(arrays), *first.shape)

@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from math import inf
-from threading import get_ident
+from threading import get_ident, local
 from typing import Any, NoReturn
 
 import outcome
@@ -57,6 +57,9 @@ class TrioPort(LoopPort):
     def __init__(self) -> None:
         super().__init__(library="trio", thread=get_ident())
         trio.lowlevel.add_instrument(_Ending(self))
+        # A guest run can be left unfinished by its thread, whose number then goes to another.
+        self._until_thread_ends = local()
+        self._until_thread_ends.ending = _Ending(self)
         self._token = current_trio_token()
         self._seats: deque[_Seat] = deque(maxlen=SPARE_SEATS)
         for function in PROTECTED:
@@ -101,6 +104,8 @@ class _Ending(trio.abc.Instrument):
 
     def after_run(self) -> None:
         self._port.thread = None
+
+    __del__ = after_run
 
 
 _PORT = trio.lowlevel.RunVar[TrioPort | None]("asyncinfer.port", None)

@@ -74,10 +74,10 @@ class Policy:
         """Whether `next` may have something to give."""
         return bool(self._ready and (self.free_threads or self.offloading))
 
-    @property
-    def has_queued(self) -> bool:
-        """Whether any request may be waiting for a thread."""
-        return bool(self._ready)
+    def has_waiting(self, account: Account, now: float) -> bool:
+        """Whether any request may have a claim on a thread that this account is using."""
+        # An account that is at its own limit is not among the ready ones.
+        return bool(self._ready or account.queued) or self.shelf.due_at <= now
 
     def add(self, bucket: Bucket, ticket: Ticket) -> None:
         """Queue a request. If this raises, it is not queued."""

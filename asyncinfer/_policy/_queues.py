@@ -165,10 +165,6 @@ class Account:
         self.lines: dict[float, Line] = {}
         self._priorities: list[float] = []
 
-    @property
-    def is_in_demand(self) -> bool:
-        return bool(self.queued or self.work_in_flight)
-
     def line(self, priority: float) -> Line:
         line = self.lines.get(priority)
         if line is None:

@@ -46,7 +46,7 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
-    if not (program.costly or timed) and (scheduler.arrivals or program.account.is_in_demand):
+    if not (program.costly or timed) and (scheduler.arrivals or _leads_crowd(program)):
         port = request.port = current_port()
         request.arrived = monotonic()
         scheduler.arrivals.append(request)
@@ -58,6 +58,14 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     if program.may_inline(request.kind, crowd, scheduler.workers.hop_seconds):
         return _run_after_checkpoint(request, program)
     return _park(request)
+
+
+def _leads_crowd(program: Program) -> bool:
+    """Whether a cheap request should be the first of the arrivals."""
+    if program.account.queued:
+        return True
+    # With none ahead of it, it could start before a cancellation that is due has reached it.
+    return program.account.work_in_flight > 0 and current_port().time_left() != -inf
 
 
 def _park(request: Request) -> Awaitable[None]:

@@ -32,7 +32,7 @@ def next_round(scheduler: Scheduler, last: Batch, now: float) -> Batch | None:
         and count <= kind.placement.max_requests
         and count * kind.rows <= kind.placement.max_rows
         and last.round < MOST_ROUNDS
-        and not scheduler.policy.has_queued
+        and not scheduler.policy.has_waiting(kind.account, now)
     ):
         return None
     port, arrived = requests[0].port, 0.0

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from math import inf
+from time import monotonic
 
 import anyio
 import numpy as np
 import pytest
 
 import asyncinfer
+from asyncinfer._policy import Policy
 from asyncinfer._scheduler import _server
 from tests import models
 from tests.loops import AT_ONCE, PATIENCE, doubler, fake_graph, on_each_loop, row, seen, until
@@ -31,7 +33,7 @@ def rounds(monkeypatch):
     monkeypatch.setattr(_server, "_is_brief", lambda batch: len(batch.requests) > 1)
     monkeypatch.setattr(_server, "COSTLY_REQUEST", inf)
     monkeypatch.setattr(_server, "COSTLY_BATCH", inf)
-    monkeypatch.setattr("asyncinfer._policy._policy.Policy._limit", lambda *_: 16)
+    monkeypatch.setattr(Policy, "_limit", lambda *_: 16)
     return sizes
 
 
@@ -145,6 +147,32 @@ async def test_an_urgent_request_goes_ahead_of_a_round(rounds, options):
     assert seen(crowd.fake) == [[99], SECOND]
 
 
+async def test_so_does_one_whose_graph_is_at_its_limit_of_threads(rounds):
+    async with in_a_brief_batch(threads=2, max_threads=1) as crowd:
+        await crowd.send([99], priority=1, timeout=PATIENCE)
+        scheduler = crowd.graph._endpoint.scheduler
+        with scheduler.lock:
+            assert scheduler.policy.next(monotonic()) is None  # as another worker would find
+        await crowd.send(SECOND)
+    assert seen(crowd.fake) == [[99], SECOND]
+
+
+@on_each_loop
+async def test_a_run_in_a_cancelled_scope_is_not_queued_beside_another(monkeypatch):
+    queued = []
+    async with fake_graph(threads=2) as (graph, fake, _), anyio.create_task_group() as tasks:
+        await graph.run(row(0))
+        with fake.hold():
+            tasks.start_soon(graph.run, row(1))
+            await fake.wait_for_calls(2)
+            monkeypatch.setattr(Policy, "add", lambda *_: queued.append(1))
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await graph.run(row(2))
+    assert scope.cancelled_caught
+    assert not queued
+
+
 async def test_a_round_keeps_to_max_size():
     pairs = asyncinfer.Batching(axes={"x": 0}, exact=False, max_size=8)
     async with in_a_brief_batch(batching=pairs) as crowd:
@@ -173,7 +201,7 @@ async def test_arrivals_after_a_close_are_refused(rounds):
 
 @on_each_loop
 async def test_a_crowd_on_a_real_engine_gets_its_own_answers(monkeypatch):
-    monkeypatch.setattr("asyncinfer._policy._policy.Policy._limit", lambda *_: 64 * 64)
+    monkeypatch.setattr(Policy, "_limit", lambda *_: 64 * 64)
     model, pixels = models.digits_mlp(), models.digits()[0][:128]
     _, expected = models.bare(model).run(None, {"X": pixels})
 

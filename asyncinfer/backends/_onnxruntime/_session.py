@@ -96,12 +96,13 @@ class OnnxRuntimeSession(Session):
         self, inputs: dict[str, Value], outputs: Sequence[str], results: list[Value], call: Call
     ) -> None:
         self._unbound_calls += 1
-        if self._unbound_calls % BINDING_PERIOD == 0 and (
-            bound := bind(self._narrow, inputs, outputs, results)
-        ):
-            if len(self._bound) >= BOUND_CALLS_KEPT:
-                self._bound.clear()
-            self._bound[call] = bound
+        if self._unbound_calls % BINDING_PERIOD:
+            return
+        kept = self._bound  # read first: `widen` replaces the session, and then this
+        if (bound := bind(self._narrow, inputs, outputs, results)) is not None:
+            if len(kept) >= BOUND_CALLS_KEPT:
+                kept.clear()
+            kept[call] = bound
 
     def _compute(
         self, inputs: dict[str, Value], outputs: Sequence[str], settings: Any, call: Call
