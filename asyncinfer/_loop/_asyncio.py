@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import types
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -41,6 +41,10 @@ class AsyncioPort(LoopPort):
         # A task asks what woke it for its result, and asks a real future the most quickly.
         self._done = self._loop.create_future()
         self._done.set_result(None)
+
+    def wake_here(self, waiters: Sequence[Waiter]) -> None:
+        self._finished.append((waiters, None))
+        self._loop.call_soon(self._drain)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):

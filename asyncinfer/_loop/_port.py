@@ -104,6 +104,10 @@ class LoopPort(abc.ABC):
                 raise
 
     @abc.abstractmethod
+    def wake_here(self, waiters: Sequence[Waiter]) -> None:
+        """`wake` from one of the loop's own tasks, which needs no signal."""
+
+    @abc.abstractmethod
     def _call_soon(self, callback: Callable[[], None]) -> None:
         """Run `callback` on the loop, from any thread. A loop that has ended drops it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from math import inf
 from threading import get_ident, local
 from typing import Any, NoReturn
@@ -64,6 +64,9 @@ class TrioPort(LoopPort):
         self._seats: deque[_Seat] = deque(maxlen=SPARE_SEATS)
         for function in PROTECTED:
             trio.lowlevel.enable_ki_protection(function)
+
+    def wake_here(self, waiters: Sequence[Waiter]) -> None:
+        self._resume(iter(waiters))
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(trio.RunFinishedError):

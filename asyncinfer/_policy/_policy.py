@@ -179,7 +179,8 @@ class Policy:
             lead.placement.record(way, decision.work, seconds, now)
             account.served += seconds * max(way.threads, 1) - decision.expected_seconds
             alone = len(tickets) == len(decision.groups) == 1
-            if alone and way is lead.placement.ways[0]:
+            # A request alone costs no more than a batch that holds it.
+            if (alone or seconds < lead.alone_seconds) and way is lead.placement.ways[0]:
                 note_alone(lead, seconds)
         crowded = self._ready or self.free_threads < self.threads
         self._calm_calls = 0 if crowded else self._calm_calls + 1

@@ -12,8 +12,9 @@ from typing import Any
 import anyio
 
 from .._loop import block, checkpoint, current_port, in_thread
+from ._gathering import gather, may_gather
 from ._program import Program
-from ._request import PLAIN, Request, Terms
+from ._request import PLAIN, Kind, Request, Terms
 
 # A blocked thread has no loop to hold up, but Ctrl-C and the other callers must not wait long.
 LONGEST_INLINE_ON_A_THREAD = 300e-6
@@ -42,30 +43,37 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
 
     `timed` says that the caller is known to have a deadline.
     """
-    program = request.kind.program
+    kind = request.kind
+    program = kind.program
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
-    if not (program.costly or timed) and (scheduler.arrivals or _leads_crowd(program)):
+    cheap = not (program.costly or timed)
+    if cheap and (scheduler.arrivals or _leads_crowd(kind)):
         port = request.port = current_port()
         request.arrived = monotonic()
         scheduler.arrivals.append(request)
         # A worker collects after it has ceased to look, so it sees this request or we see that.
-        if not scheduler.workers.looking:
+        if not (scheduler.workers.looking or kind.gatherer is port):
             scheduler.see_to_arrivals(program.account)
         return port.park(request)
     crowd = scheduler.passing_checkpoint + 1
-    if program.may_inline(request.kind, crowd, scheduler.workers.hop_seconds):
+    if cheap and (crowd > 1 or program.last_batch_size > 1) and may_gather(request, crowd):
+        return gather(request)
+    if program.may_inline(kind, crowd, scheduler.workers.hop_seconds):
         return _run_after_checkpoint(request, program)
     return _park(request)
 
 
-def _leads_crowd(program: Program) -> bool:
+def _leads_crowd(kind: Kind) -> bool:
     """Whether a cheap request should be the first of the arrivals."""
-    if program.account.queued:
+    account = kind.account
+    if account.queued or kind.gatherer is not None:
         return True
+    if not account.work_in_flight or kind.program.is_free_to_inline(kind):
+        return False
     # With none ahead of it, it could start before a cancellation that is due has reached it.
-    return program.account.work_in_flight > 0 and current_port().time_left() != -inf
+    return current_port().time_left() != -inf
 
 
 def _park(request: Request) -> Awaitable[None]:
@@ -89,7 +97,9 @@ async def _run_after_checkpoint(request: Request, program: Program) -> None:
         await checkpoint()
     finally:
         scheduler.passing_checkpoint -= 1
-    if program.account.queued or not program.run_inline(request):
+    if request.kind.gatherer is not None:
+        await settled(request)
+    elif program.account.queued or not program.run_inline(request):
         await _park(request)
 
 

@@ -253,7 +253,7 @@ class ModelProgram(Program):
 
     def merged_call(self, kind: Kind, requests: list[Request]) -> Callable[[], Uncut] | None:
         merger, outputs = self._merger, kind.outputs
-        if merger is None or kind.form is None:
+        if merger is None or kind.form is None or not merger.trusts(outputs):
             return None
         groups = [(kind.form, [request.values for request in requests])]
         feeds, run = merge(merger.plan, groups), self.engines.first.run
@@ -281,6 +281,25 @@ class ModelProgram(Program):
         tally.inline_seconds += seconds
         note_alone(kind, seconds)
         return True
+
+    def run_together(self, kind: Kind, requests: list[Request]) -> float | None:
+        try:
+            self._inline.add(requests[0])
+            if self.closed_because or self.drained or not (job := self.merged_call(kind, requests)):
+                return None
+            started = monotonic()
+            uncut = job()
+            seconds = monotonic() - started
+            if not uncut.is_quick_to_cut:
+                kind.gathers = False
+                return None
+            for request, answer in zip(requests, uncut.cut(), strict=True):
+                request.answer = answer
+        except Exception:
+            return None
+        finally:
+            self._inline.discard(requests[0])
+        return seconds
 
     def fill(self, request: Request, answer: Any) -> None:
         assert request.extras is not None

@@ -129,18 +129,34 @@ class Program(abc.ABC):
 
     def may_inline(self, kind: Kind, crowd: int, seconds: float) -> bool:
         """Whether this many requests could run on their own thread within `seconds`, and may."""
-        account = self.account
         return (
             kind.alone_seconds * crowd < seconds
             and kind.alone_seconds * self.last_batch_size < seconds
-            and kind.runs_inline
-            and not (account.queued or account.work_in_flight or self.hooks.observers)
-            and self.scheduler.policy.free_threads > 0
+            and self.is_free_to_inline(kind)
+        )
+
+    def is_free_to_inline(self, kind: Kind) -> bool:
+        account, scheduler = self.account, self.scheduler
+        if account.queued or self.hooks.observers or not scheduler.policy.free_threads:
+            return False
+        if not account.work_in_flight:
+            return kind.runs_inline
+        # Half of a small crowd is with a worker. Unless the rest stay here, they always will be.
+        whole = self.placement.ways[0].curve.seconds(2 * account.work_in_flight)
+        return (
+            kind.runs_inline
+            and not self.costly
+            and whole < scheduler.workers.hop_seconds
+            and account.threads_in_use < account.max_threads
         )
 
     def run_inline(self, request: Request) -> bool:
         """Answer on the caller's thread. False leaves it to a worker, which deals with errors."""
         return False
+
+    def run_together(self, kind: Kind, requests: list[Request]) -> float | None:
+        """`run_inline` for several, in one call. Returns its seconds, or None for False."""
+        return None
 
     def fill(self, request: Request, answer: Any) -> None:
         """Copy an answer into the arrays that its caller gave."""

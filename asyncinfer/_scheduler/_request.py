@@ -64,6 +64,8 @@ class Kind(Bucket):
         allowed = program.forms_run_inline if form else program.runs_inline
         # A copy to or from a device waits for it, which the loop must not.
         self.runs_inline = allowed and not (self.prefers or terms.keep_on_device)
+        self.gathers = form is not None
+        self.gatherer: Port | None = None  # the loop on which a caller is gathering these
         self.inline_call, self.round_call = Call(1, terms.options), Call(1, terms.options)
         self.inline_call.inline = self.inline_call.recurs = self.round_call.inline = True
         self.tally: Tally = program.part_tally if terms.is_part else program.tally

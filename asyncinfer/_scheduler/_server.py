@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._batching import Uncut
 from .._errors import BatchingError
 from .._policy import Decision
+from ._gathering import is_being_gathered
 from ._hooks import logger
 from ._parts import queue_parts
 from ._request import ABANDONED, SETTLED, Batch, Request, own_copy, translated
@@ -39,7 +40,7 @@ class Server:
         while True:
             with scheduler.lock:
                 scheduler.workers.looking -= 1
-                while not (ended := scheduler.collect() if scheduler.arrivals else []):
+                while not (ended := self._collect()):
                     try:
                         if (batch := self._dispatch()) is not None:
                             return batch
@@ -54,6 +55,10 @@ class Server:
                 scheduler.workers.looking += 1
             self._deliver(ended, None)
             del ended
+
+    def _collect(self) -> list[Request]:
+        arrivals = self._scheduler.arrivals
+        return self._scheduler.collect() if arrivals and not is_being_gathered(arrivals) else []
 
     def evict_all(self, error: Exception) -> list[Request]:
         scheduler = self._scheduler
