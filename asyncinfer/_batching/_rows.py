@@ -118,6 +118,7 @@ class Uncut:
     requests: int
     outputs: Mapping[str, tuple[Value, int | None, Mapping[int, int]]]
     ready: Mapping[str, list[Value]] = attrs.field(factory=dict)
+    _columns: list[list[Value]] | None = None
 
     @property
     def is_quick_to_cut(self) -> bool:
@@ -128,12 +129,15 @@ class Uncut:
             size += getattr(value, "nbytes", 0)
         return self.requests * len(self.outputs) <= QUICK_PIECES and size <= QUICK_BYTES
 
-    def cut(self) -> Iterator[dict[str, Value]]:
-        """Each request's result."""
-        columns = [
-            _split(value, axis, self.groups, trims) for value, axis, trims in self.outputs.values()
-        ]
-        return map(namer((*self.outputs, *self.ready)), *columns, *self.ready.values())
+    def cut(self, start: int = 0, stop: int | None = None) -> Iterator[dict[str, Value]]:
+        """The result of each request, or of these."""
+        if self._columns is None:
+            self._columns = [
+                _split(value, axis, self.groups, trims)
+                for value, axis, trims in self.outputs.values()
+            ] + [*self.ready.values()]
+        columns = [column[start:stop] for column in self._columns]
+        return map(namer((*self.outputs, *self.ready)), *columns)
 
 
 def _split(

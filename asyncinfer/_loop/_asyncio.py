@@ -43,7 +43,7 @@ class AsyncioPort(LoopPort):
         self._done.set_result(None)
 
     def wake_here(self, waiters: Sequence[Waiter]) -> None:
-        self._finished.append((waiters, None))
+        self._finished.append((waiters, None, 0))
         self._loop.call_soon(self._drain)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:

@@ -11,7 +11,15 @@ import enum
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
+
+# A crowd is woken about this many to a turn of the loop. More would hold it up, and would make so
+# many objects before any are freed that the garbage collector ran.
+SLICE = 160
+
+# Called on the loop before some waiters resume, with their place among all that were woken with
+# them. It must not raise, and may be called again.
+Preparation: TypeAlias = Callable[[Sequence[Any], int], None]
 
 
 class Departure(enum.Enum):
@@ -78,12 +86,18 @@ class LoopPort(abc.ABC):
     def __init__(self, library: str | None, thread: int | None) -> None:
         self.library = library
         self.thread = thread
-        self._finished: deque[tuple[Sequence[Waiter], Callable[[], None] | None]] = deque()
+        self._finished: deque[tuple[Sequence[Waiter], Preparation | None, int]] = deque()
         self._signalled = False
 
-    def wake(self, waiters: Sequence[Waiter], first: Callable[[], None] | None = None) -> None:
-        """`first` is called on the loop, before any of them resumes. It must not raise."""
-        self._finished.append((waiters, first))
+    def wake(self, waiters: Sequence[Waiter], first: Preparation | None = None) -> None:
+        if len(waiters) <= 2 * SLICE:
+            self._finished.append((waiters, first, 0))
+        else:
+            starts = range(0, len(waiters), SLICE)
+            self._finished.extend([(waiters[at : at + SLICE], first, at) for at in starts])
+        self._signal()
+
+    def _signal(self) -> None:
         if not self._signalled:
             self._signalled = True
             self._call_soon(self._drain)
@@ -91,17 +105,23 @@ class LoopPort(abc.ABC):
     def _drain(self) -> None:
         # Cleared first, so that whatever arrives from here on signals again.
         self._signalled = False
+        woken = 0
         for _ in range(len(self._finished)):
-            waiters, first = self._finished.popleft()
+            if woken >= SLICE:
+                self._signal()
+                return
+            waiters, first, start = self._finished.popleft()
             remaining = iter(waiters)
             try:
                 if first is not None:
-                    first()
+                    first(waiters, start)
                     first = None
                 self._resume(remaining)
             except BaseException:  # Ctrl-C in one task must not strand the rest
-                self.wake(list(remaining), first)
+                self._finished.append((list(remaining), first, start))
+                self._signal()
                 raise
+            woken += len(waiters)
 
     @abc.abstractmethod
     def wake_here(self, waiters: Sequence[Waiter]) -> None:

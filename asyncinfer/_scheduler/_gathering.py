@@ -1,8 +1,8 @@
 """Answers a few callers' tiny requests in one call on their own loop.
 
-Where a whole batch costs less than the trip to a worker, its first caller *gathers* it: it waits a
-turn of the loop, in which the others park among the arrivals with no worker called for them. An
-arrival of any other sort has them all queued, so the gatherer holds up only its own loop.
+Where a whole batch costs less than the trip to a worker, its first caller *gathers* it: it lets the
+loop turn, while the others park among the arrivals with no worker called for them. An arrival of
+any other sort has them all queued, so the gatherer holds up only its own loop.
 """
 
 from __future__ import annotations
@@ -42,9 +42,10 @@ async def gather(request: Request) -> None:
     scheduler = kind.program.scheduler
     port = request.port = kind.gatherer = current_port()
     try:
+        # Twice: trio may run this task ahead of those that it last answered, and on asyncio it
+        # takes a turn for a cancellation to reach one who came in a cancelled scope.
         await checkpoint()
-        if not scheduler.arrivals:  # trio may run this task ahead of those that it last answered
-            await checkpoint()
+        await checkpoint()
     except BaseException as error:
         if not isinstance(error, GeneratorExit):  # garbage collection may come with the lock held
             scheduler.admit_arrivals()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -174,14 +174,17 @@ class Batch:
             kind.tally.queue_seconds += max(self.started * len(requests) - total, 0.0)
         self.program.batches.add(self)
 
-    def hand_out(self) -> None:
-        """Give each request its part of `uncut`, after they are settled and before they wake."""
+    def hand_out(self, requests: Sequence[Any], start: int) -> None:
+        """Give its requests from `start` on their parts of `uncut`, once they are settled."""
         assert self.uncut is not None
+        if len(requests) < len(self.requests):
+            self.requests.clear()  # so that each slice is freed as it is woken
         try:
-            for request, answer in zip(self.requests, self.uncut.cut(), strict=True):
+            answers = self.uncut.cut(start, start + len(requests))
+            for request, answer in zip(requests, answers, strict=True):
                 request.place, request.answer = SETTLED, answer
         except Exception as error:
-            for request in self.requests:
+            for request in requests:
                 request.place, request.error = SETTLED, own_copy(translated(self.program, error))
 
 

@@ -270,10 +270,10 @@ class Scheduler:
                 if request.port is not port:
                     port = None
         if batch is not None and batch.uncut is not None:
-            if isinstance(port, LoopPort):
+            if batch.is_settled and isinstance(port, LoopPort):  # none has left, so the order holds
                 port.wake(requests, batch.hand_out)
                 return
-            batch.hand_out()
+            batch.hand_out(batch.requests, 0)
         if port is not None:
             port.wake(requests)
             return

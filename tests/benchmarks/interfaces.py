@@ -168,14 +168,13 @@ async def mapped(mappable, items, source=list):
 
 @case
 async def bulk(runtime):
-    for title, workload, count in (
-        ("MLP", workloads.digits(), 20_000),
-        ("MiniLM", workloads.minilm(), 1000),
+    for title, workload, count, size in (
+        ("MLP", workloads.digits(), 20_000, 128),
+        ("MiniLM", workloads.minilm(), 1000, 4),
     ):
         graph = await runtime.load(workload.model, batching=workload.batching)
         items = list(itertools.islice(itertools.cycle(workload.requests), count))
         run = functools.partial(workload.session.run, None)
-        size = workload.batch_sizes[1]
         chunks = [items[at : at + size] for at in range(0, count, size)]
         batch = functools.partial(to_thread, workload.batch, run)
         ours = functools.partial(mapped, graph, items)

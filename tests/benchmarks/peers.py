@@ -34,6 +34,8 @@ ROWS = {
     "minilm-1": Row("MiniLM, one caller", workloads.minilm, 1, (0.97, 0.95)),
     "ocr": Row("PP-OCR recognition, 16 callers", workloads.ppocr, 16, (1.0, 1.0)),
     "ocr-2": Row("PP-OCR recognition, two engines", workloads.ppocr, 16, (1.05, 1.05), True),
+    "mlp-16": Row("Digits MLP, 16 callers", workloads.digits, 16),
+    "mlp-2000": Row("Digits MLP, 2,000 callers", workloads.digits, 2000),
     # Models and caller counts that the scheduler was not tuned on.
     "forest": Row("Random forest, 100 callers", workloads.forest, 100),
     "classify": Row(
@@ -117,7 +119,7 @@ def draw(results, path):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"some of: {', '.join(ROWS)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", help="where to save a chart of the ratios")
     options = parser.parse_args(arguments)
     print("| Workload | Best peer | On uvloop | On trio | Share of the engine's limit |")

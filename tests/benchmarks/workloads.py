@@ -57,7 +57,7 @@ def stack_speech(run, requests):
 @functools.cache
 def digits():
     requests = [{"X": pixels[None].copy()} for pixels in models.digits()[0][:512]]
-    return Workload(models.digits_mlp(), requests, stack_rows, (64, 128, 256))
+    return Workload(models.digits_mlp(), requests, stack_rows, (8, 16, 64, 128, 256))
 
 
 @functools.cache

@@ -147,7 +147,24 @@ async def test_an_urgent_request_goes_ahead_of_a_round(rounds, options):
     assert seen(crowd.fake) == [[99], SECOND]
 
 
-async def test_so_does_one_whose_graph_is_at_its_limit_of_threads(rounds):
+@pytest.mark.parametrize("leavers", [[], [0, 200]])
+@on_each_loop
+async def test_a_batch_that_is_woken_in_slices_keeps_its_order(monkeypatch, leavers):
+    monkeypatch.setattr(Policy, "_limit", lambda *_: 1000)
+    many = range(100, 500)
+    async with in_a_brief_batch() as crowd:
+        for value in many:
+            crowd.tasks.start_soon(crowd._call, value, {})
+        await until(lambda: crowd.graph.statistics().queued == len(many))
+        await crowd.next_call()
+        for index in leavers:
+            crowd.scopes[many[index]].cancel()
+        await until(lambda: crowd.graph.statistics().cancelled == len(leavers))
+    assert len(seen(crowd.fake)) == 1
+    assert crowd.outcomes == doubled(value for value in many if value - 100 not in leavers)
+
+
+async def test_an_urgent_request_is_seen_while_its_graph_is_at_max_threads(rounds):
     async with in_a_brief_batch(threads=2, max_threads=1) as crowd:
         await crowd.send([99], priority=1, timeout=PATIENCE)
         scheduler = crowd.graph._endpoint.scheduler

@@ -1,0 +1,128 @@
+"""Small crowds of tiny requests, answered in one call on their own loop."""
+
+import contextlib
+import functools
+import threading
+from math import inf
+
+import anyio
+import pytest
+import trio
+
+import asyncinfer
+from asyncinfer._scheduler import _gathering, _server, _workers
+from tests.loops import AT_ONCE, PATIENCE, doubler, fake_graph, gather, on_each_loop, row, run_all
+
+CROWD = list(range(1, 9))
+POISON = 13
+
+
+@contextlib.asynccontextmanager
+async def gathering_graph(**load):
+    """A graph that has learned what `CROWD` costs. Gives the calls that were made on this loop."""
+    on_loop, loop_thread = [], threading.get_ident()
+
+    def double(inputs):
+        if threading.get_ident() == loop_thread:
+            on_loop.append(sorted(inputs["x"][:, 0].tolist()))
+        assert POISON not in inputs["x"]
+        return {"y": inputs["x"] * 2}
+
+    async with fake_graph(doubler(double), threads=2, batching=AT_ONCE, **load) as (graph, fake, _):
+        program = graph._endpoint.program
+        program.runs_inline = program.forms_run_inline = True
+        with anyio.fail_after(PATIENCE):
+            while CROWD not in on_loop:
+                await run_all(graph, map(row, CROWD))
+        del on_loop[:], fake.calls[:]
+        yield graph, on_loop, fake
+
+
+@pytest.fixture(autouse=True)
+def every_call_is_quick(monkeypatch):
+    monkeypatch.setattr(_workers, "HOP_BOOKKEEPING", 60)
+    monkeypatch.setattr(_workers, "LONGEST_HOP", 60)
+    monkeypatch.setattr(_gathering, "WORTH_GATHERING", 0)
+    monkeypatch.setattr(_server, "COSTLY_REQUEST", inf)
+    monkeypatch.setattr(_server, "COSTLY_BATCH", inf)
+    monkeypatch.setattr("asyncinfer._policy._policy.Policy._limit", lambda *_: 1000)
+
+
+def values(results):
+    return [result["y"][0, 0] if isinstance(result, dict) else result for result in results]
+
+
+@on_each_loop
+async def test_a_small_crowd_shares_one_call_on_its_loop():
+    async with gathering_graph() as (graph, on_loop, _):
+        before = graph.statistics()
+        assert values(await run_all(graph, map(row, CROWD))) == [2 * n for n in CROWD]
+        after = graph.statistics()
+    assert on_loop == [CROWD]
+    assert (after.completed - before.completed, after.engine_calls - before.engine_calls) == (8, 1)
+    assert after.queued == after.running == 0
+
+
+@on_each_loop
+async def test_only_the_guilty_fail():
+    async with gathering_graph() as (graph, on_loop, _):
+        *answers, error = values(await run_all(graph, map(row, [*CROWD[1:], POISON])))
+    assert on_loop == [[*CROWD[1:], POISON]]
+    assert answers == [2 * n for n in CROWD[1:]]
+    assert isinstance(error, asyncinfer.RunError)
+
+
+@pytest.mark.parametrize("leaver", [0, 4, 7], ids=["the gatherer", "another", "before it calls"])
+@on_each_loop
+async def test_one_who_is_cancelled_never_runs_and_strands_nobody(leaver):
+    scopes, answers = [], {}
+
+    async def call(graph):
+        scopes.append(scope := anyio.CancelScope())
+        value = len(scopes)
+        if value == len(CROWD):
+            scopes[leaver].cancel()
+        with scope:
+            answers[value] = (await graph.run(row(value)))["y"][0, 0]
+
+    async with gathering_graph() as (graph, _, fake):
+        with anyio.fail_after(PATIENCE):
+            await gather(*[functools.partial(call, graph)] * len(CROWD))
+    assert answers == {n: 2 * n for n in CROWD if n != leaver + 1}
+    assert not any(leaver + 1 in inputs["x"] for inputs in fake.calls)
+
+
+@on_each_loop
+async def test_a_loop_that_blocks_while_gathering_holds_up_no_other_caller():
+    async def block(graph):
+        other_loop = threading.Thread(target=trio.run, args=(graph.run, row(20)))
+        other_loop.start()
+        other_loop.join(PATIENCE)
+        assert not other_loop.is_alive()
+        return graph.run_sync(row(30), timeout=PATIENCE)
+
+    async with gathering_graph() as (graph, _, _):
+        calls = [functools.partial(graph.run, row(n)) for n in CROWD]
+        calls.insert(4, functools.partial(block, graph))
+        assert values(await gather(*calls)) == [2, 4, 6, 8, 60, 10, 12, 14, 16]
+
+
+@on_each_loop
+async def test_a_crowd_past_max_queued_is_not_gathered():
+    async with gathering_graph(max_queued=8) as (graph, on_loop, _):
+        results = await run_all(graph, map(row, range(20, 32)))
+    assert [type(result) for result in results].count(asyncinfer.OverloadedError) == 4
+    assert on_loop == []
+
+
+@on_each_loop
+async def test_a_close_fails_those_being_gathered():
+    async def close(graph):
+        graph._endpoint.scheduler.deliver(graph._endpoint.refuse("closed"))
+
+    async with gathering_graph() as (graph, on_loop, _):
+        calls = [functools.partial(graph.run, row(n)) for n in CROWD]
+        calls.insert(4, functools.partial(close, graph))
+        results = await gather(*calls)
+    assert [type(result) for result in results].count(asyncinfer.ClosedError) == len(CROWD)
+    assert on_loop == []
