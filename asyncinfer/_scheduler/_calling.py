@@ -48,8 +48,7 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
-    cheap = not (program.costly or timed)
-    if cheap and (scheduler.arrivals or _leads_crowd(kind)):
+    if not (program.costly or timed) and (scheduler.arrivals or _leads_crowd(kind)):
         port = request.port = current_port()
         request.arrived = monotonic()
         scheduler.arrivals.append(request)
@@ -58,7 +57,7 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
             scheduler.see_to_arrivals(program.account)
         return port.park(request)
     crowd = scheduler.passing_checkpoint + 1
-    if cheap and (crowd > 1 or program.last_batch_size > 1) and may_gather(request, crowd):
+    if (crowd > 1 or program.last_batch_size > 1) and not timed and may_gather(request, crowd):
         return gather(request)
     if program.may_inline(kind, crowd, scheduler.workers.hop_seconds):
         return _run_after_checkpoint(request, program)
@@ -72,8 +71,8 @@ def _leads_crowd(kind: Kind) -> bool:
         return True
     if not account.work_in_flight or kind.program.is_free_to_inline(kind):
         return False
-    # With none ahead of it, it could start before a cancellation that is due has reached it.
-    return current_port().time_left() != -inf
+    # One other request is no crowd, and this one could start before a due cancellation reached it.
+    return account.work_in_flight > kind.work or current_port().time_left() != -inf
 
 
 def _park(request: Request) -> Awaitable[None]:

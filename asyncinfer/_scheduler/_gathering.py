@@ -25,6 +25,7 @@ def may_gather(request: Request, crowd: int) -> bool:
     return (
         count * kind.alone_seconds > WORTH_GATHERING
         and kind.gathers
+        and not program.costly
         and request.extras is None
         and program.is_free_to_inline(kind)
         and kind.placement.ways[0].curve.seconds(count * kind.work)
