@@ -5,7 +5,7 @@ the same code that drives real workers can be simulated.
 """
 
 from ._placement import Placement, Route, Standing, Way
-from ._policy import Decision, Policy, note_alone
+from ._policy import Decision, Policy
 from ._queues import SHELVED, Account, Bucket, Ticket
 
 __all__ = [
@@ -19,5 +19,4 @@ __all__ = [
     "Standing",
     "Ticket",
     "Way",
-    "note_alone",
 ]

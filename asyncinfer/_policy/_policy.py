@@ -164,7 +164,7 @@ class Policy:
     def finished(self, decision: Decision, seconds: float | None, now: float) -> None:
         """A call has ended. `seconds` is None if it says nothing of what such calls cost."""
         way = decision.way
-        lead, tickets = decision.groups[0]
+        lead = decision.groups[0][0]
         account = lead.account
         self.free_threads += way.threads
         account.threads_in_use -= way.threads
@@ -178,10 +178,8 @@ class Policy:
         if seconds is not None:
             lead.placement.record(way, decision.work, seconds, now)
             account.served += seconds * max(way.threads, 1) - decision.expected_seconds
-            alone = len(tickets) == len(decision.groups) == 1
-            # A request alone costs no more than a batch that holds it.
-            if (alone or seconds < lead.alone_seconds) and way is lead.placement.ways[0]:
-                note_alone(lead, seconds)
+            if len(decision.groups) == 1 and way is lead.placement.ways[0]:
+                lead.note_call(decision.work // lead.work, seconds)
         crowded = self._ready or self.free_threads < self.threads
         self._calm_calls = 0 if crowded else self._calm_calls + 1
 
@@ -316,12 +314,6 @@ class Policy:
         way.route.in_flight += 1
         if decision.trial is not None:
             decision.trial.route.in_flight += 1
-
-
-def note_alone(bucket: Bucket, seconds: float) -> None:
-    """Falls at once and rises slowly, so one preempted call changes little."""
-    highest = bucket.alone_seconds * 1.25
-    bucket.alone_seconds = seconds if seconds < highest else highest
 
 
 def _part_rows(bucket: Bucket, duration: float) -> int:

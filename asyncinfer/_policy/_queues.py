@@ -40,6 +40,13 @@ class Bucket:
         alone_seconds: What one of these has cost in a call of its own.
     """
 
+    # Python finds attributes more slowly in a dict of over thirty, which a subclass would reach.
+    __slots__ = (
+        *("_last_call", "account", "alone_seconds", "divisible", "family", "has_deadlines"),
+        *("listed", "placement", "prefers", "priority", "row_work", "rows", "tickets"),
+        *("withdrawn", "work"),
+    )
+
     def __init__(
         self,
         account: Account,
@@ -62,6 +69,7 @@ class Bucket:
         self.divisible = divisible
         self.prefers = prefers
         self.alone_seconds = inf
+        self._last_call = 1, inf  # how many of these it held, and its seconds
         self.tickets: deque[Any] = deque()
         self.withdrawn = 0
         self.listed = False
@@ -69,6 +77,22 @@ class Bucket:
 
     def __len__(self) -> int:
         return len(self.tickets) - self.withdrawn
+
+    def note_alone(self, seconds: float) -> None:
+        """Falls at once and rises slowly, so one preempted call changes little."""
+        highest = self.alone_seconds * 1.25
+        self.alone_seconds = seconds if seconds < highest else highest
+
+    def note_call(self, count: int, seconds: float) -> None:
+        """A call that held only these, on the first backend and one thread, has ended."""
+        self._last_call = count, seconds
+        if count == 1 or seconds < self.alone_seconds:  # one costs no more than several
+            self.note_alone(seconds)
+
+    def seconds_for(self, count: int) -> float:
+        """About the most that a call of this many costs. Unlike a curve, it mixes in no others."""
+        measured, seconds = self._last_call
+        return seconds * count / measured if count > measured else seconds
 
     def first(self) -> Ticket | None:
         tickets = self.tickets

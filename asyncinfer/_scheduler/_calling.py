@@ -96,9 +96,7 @@ async def _run_after_checkpoint(request: Request, program: Program) -> None:
         await checkpoint()
     finally:
         scheduler.passing_checkpoint -= 1
-    if request.kind.gatherer is not None:
-        await settled(request)
-    elif program.account.queued or not program.run_inline(request):
+    if program.account.queued or not program.run_inline(request):
         await _park(request)
 
 

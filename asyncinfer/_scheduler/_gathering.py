@@ -15,6 +15,8 @@ from ._rounds import alike_arrivals
 
 # Runs that add up to less than this are quicker one by one.
 WORTH_GATHERING = 100e-6
+# Two at least, since trio may run the gatherer ahead of those that it last answered.
+FEWEST_TURNS, MOST_TURNS = 2, 3
 
 
 def may_gather(request: Request, crowd: int) -> bool:
@@ -28,8 +30,7 @@ def may_gather(request: Request, crowd: int) -> bool:
         and not program.costly
         and request.extras is None
         and program.is_free_to_inline(kind)
-        and kind.placement.ways[0].curve.seconds(count * kind.work)
-        < program.scheduler.workers.hop_seconds
+        and kind.seconds_for(count) < program.scheduler.workers.hop_seconds
     )
 
 
@@ -42,43 +43,48 @@ async def gather(request: Request) -> None:
     kind = request.kind
     scheduler = kind.program.scheduler
     port = request.port = kind.gatherer = current_port()
+    request.arrived = monotonic()
     try:
-        # Twice: trio may run this task ahead of those that it last answered, and on asyncio it
-        # takes a turn for a cancellation to reach one who came in a cancelled scope.
-        await checkpoint()
-        await checkpoint()
+        # It waits for a turn with no newcomer. On asyncio, that is also how long a cancellation
+        # takes to reach one who came in a cancelled scope.
+        for turn in range(1, MOST_TURNS + 1):
+            before = len(scheduler.arrivals)
+            await checkpoint()
+            if all_are_here := turn >= FEWEST_TURNS and len(scheduler.arrivals) == before:
+                break
+        kind.gatherer = None
+        if all_are_here and _answer_with_arrivals(request, kind, port):
+            return
     except BaseException as error:
+        kind.gatherer = None
         if not isinstance(error, GeneratorExit):  # garbage collection may come with the lock held
             scheduler.admit_arrivals()
         raise
-    finally:
-        kind.gatherer = None
-    request.arrived = monotonic()
-    if not _answer_arrivals(request, kind, port):
-        await port.park(request)
+    with scheduler.lock:
+        scheduler.arrivals.insert(0, request)
+    scheduler.admit_arrivals()
+    await port.park(request)
 
 
-def _answer_arrivals(own: Request, kind: Kind, port: LoopPort) -> bool:
-    """Answer them and the gatherer's own request, or else queue them all."""
+def _answer_with_arrivals(own: Request, kind: Kind, port: LoopPort) -> bool:
+    """False leaves the arrivals as they were."""
     program = kind.program
-    scheduler, way = program.scheduler, kind.placement.ways[0]
+    scheduler = program.scheduler
     with scheduler.lock:
         others, arrived = alike_arrivals(scheduler, kind, port, spare=1)
-        work = (len(others) + 1) * kind.work
-        is_quick = way.curve.samples_near(work) > 0 and (
-            way.curve.seconds(work) < scheduler.workers.hop_seconds
-        )
-        if not (is_quick and program.is_free_to_inline(kind)):
-            others = []
+        requests = [own, *others]
+        is_quick = kind.seconds_for(len(requests)) < scheduler.workers.hop_seconds
+        if not (others and is_quick and program.is_free_to_inline(kind)):
+            return False
         # From here only this thread can reach them, since it is their loop's.
         del scheduler.arrivals[: len(others)]
-    requests, seconds = [*others, own], None
+    started, seconds = monotonic(), None
     try:
-        if others:
-            seconds = program.run_together(kind, requests)
+        seconds = program.run_together(kind, requests)
     finally:
         if seconds is None:
-            scheduler.admit_all(requests)
+            with scheduler.lock:
+                scheduler.arrivals[:0] = others
     if seconds is None:
         return False
 
@@ -91,8 +97,7 @@ def _answer_arrivals(own: Request, kind: Kind, port: LoopPort) -> bool:
         tally.completed += len(requests)
         tally.engine_calls += 1
         tally.run_seconds += seconds
-        tally.queue_seconds += max(own.arrived * len(others) - arrived, 0.0)
-        kind.placement.record(way, work, seconds, own.arrived)
-        kind.alone_seconds = min(kind.alone_seconds, seconds)
+        tally.queue_seconds += max(started * len(requests) - arrived - own.arrived, 0.0)
+        kind.note_call(len(requests), seconds)
         program.last_batch_size = len(requests)
     return True

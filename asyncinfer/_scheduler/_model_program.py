@@ -26,7 +26,7 @@ from .._batching import (
     slice_rows,
 )
 from .._errors import InvalidInputError
-from .._policy import Account, Route, note_alone
+from .._policy import Account, Route
 from .._signature import Signature
 from .._tensors import DeviceTensor, Value, shape_text
 from ..backends import RunOptions
@@ -279,7 +279,7 @@ class ModelProgram(Program):
             self._inline.discard(request)
         tally.inline_runs += 1
         tally.inline_seconds += seconds
-        note_alone(kind, seconds)
+        kind.note_alone(seconds)
         return True
 
     def run_together(self, kind: Kind, requests: list[Request]) -> float | None:

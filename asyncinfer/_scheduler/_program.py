@@ -38,7 +38,7 @@ class Program(abc.ABC):
         drained: Whether it is swapped or closed, and nothing uses it any more.
     """
 
-    # With this many attributes in a dict, Python would be slower to find any of them.
+    # Python finds attributes more slowly in a dict of over thirty, which a subclass would reach.
     __slots__ = (
         *("account", "batches", "busy", "closed_because", "costly", "drained", "holders", "hooks"),
         *("last_batch_size", "name", "part_tally", "placement", "release_lock", "scheduler"),
@@ -142,7 +142,7 @@ class Program(abc.ABC):
         if not account.work_in_flight:
             return kind.runs_inline
         # Half of a small crowd is with a worker. Unless the rest stay here, they always will be.
-        whole = self.placement.ways[0].curve.seconds(2 * account.work_in_flight)
+        whole = kind.seconds_for(2 * account.work_in_flight // kind.work)
         return (
             kind.runs_inline
             and not self.costly

@@ -133,6 +133,7 @@ class Batch:
         borrowing: Whether the callers' own arrays are in use, so that none may leave yet.
         leavers: Those who were cancelled while that was so.
         is_settled: Whether all of its requests are settled, though their `place` is still this.
+        round: How many rounds have gone before it since the policy decided.
         job: Its engine call, if its inputs are merged already.
         port: The port of all its requests, if that is known and none has extras.
         uncut: Its outputs, if they are left for `hand_out`.

@@ -2,11 +2,11 @@
 
 One lock guards the policy, every request's `place` and every count. Workers take it twice for a
 batch: to pull it, and to settle it. Engines run, and callers are woken, outside it. Callers take it
-to join a queue, unless a worker is sure to look: then they leave their requests among the
-*arrivals*, which whoever next needs the queues to be complete collects in one go.
+to join a queue, unless a worker or a gatherer is sure to look: then they leave their requests among
+the *arrivals*, which whoever next needs the queues to be complete collects in one go.
 
-A request is settled exactly once: by its batch, by `withdraw` or by `evict`, whichever changes its
-`place` first.
+A request is settled exactly once: by its batch or its gatherer, by `withdraw` or by `evict`,
+whichever comes first.
 """
 
 from __future__ import annotations

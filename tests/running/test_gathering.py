@@ -126,3 +126,45 @@ async def test_a_close_fails_those_being_gathered():
         results = await gather(*calls)
     assert [type(result) for result in results].count(asyncinfer.ClosedError) == len(CROWD)
     assert on_loop == []
+
+
+@on_each_loop
+async def test_requests_of_a_new_sort_are_not_taken_to_be_quick():
+    """Their cost could differ by any amount, whatever the size of their inputs."""
+    async with gathering_graph() as (graph, on_loop, _):
+        await run_all(graph, map(row, CROWD), outputs=["y"])
+    assert on_loop == []
+
+
+@pytest.mark.parametrize("delay", range(4))
+@on_each_loop
+async def test_a_latecomer_in_a_cancelled_scope_is_not_gathered(delay):
+    async def late(graph):
+        for _ in range(delay):
+            await anyio.lowlevel.checkpoint()
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await graph.run(row(99))
+
+    async with gathering_graph() as (graph, on_loop, _):
+        calls = [functools.partial(graph.run, row(n)) for n in CROWD]
+        await gather(functools.partial(late, graph), *calls)
+    assert not any(99 in call for call in on_loop)
+
+
+async def test_an_interrupt_in_the_call_ends_only_the_gatherer(monkeypatch):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupted(*_):
+        raise Interrupt
+
+    async def call(graph, value):
+        with contextlib.suppress(Interrupt):
+            return await graph.run(row(value))
+
+    async with gathering_graph() as (graph, _, fake):
+        monkeypatch.setattr(graph._endpoint.program, "run_together", interrupted)
+        results = await gather(*(functools.partial(call, graph, n) for n in CROWD))
+    assert results.count(None) == 1
+    assert sum(len(inputs["x"]) for inputs in fake.calls) == len(CROWD) - 1
