@@ -14,6 +14,8 @@ from tests.soak.world import HUNG_AFTER, World
 SWITCH_INTERVAL = 1e-5
 FULL_SECONDS, FULL_REQUESTS = 600, 1_000_000
 LONGEST_ROUND = 10
+# The engines' arenas and second sessions take about a minute to reach their lasting size.
+SECONDS_TO_JUDGE_MEMORY = 240
 
 
 def soak(ledger, seconds, seed):
@@ -55,7 +57,8 @@ def main():
     for name, slack in SLACK.items():
         early, late = early_and_late(samples, name)
         print(f"{name}: {early:g} early, {late:g} late")
-        if late > early + slack:
+        is_judged = "memory" not in name or arguments.seconds >= SECONDS_TO_JUDGE_MEMORY
+        if is_judged and late > early + slack:
             problems.append(f"{name} grew")
     if arguments.seconds >= FULL_SECONDS and ledger.requests < FULL_REQUESTS:
         problems.append(f"fewer than {FULL_REQUESTS:,} requests")
