@@ -14,28 +14,28 @@ from tests.soak.world import HUNG_AFTER, World
 SWITCH_INTERVAL = 1e-5
 FULL_SECONDS, FULL_REQUESTS = 600, 1_000_000
 LONGEST_ROUND = 10
-# The engines' arenas and second sessions take about a minute to reach their lasting size.
-SECONDS_TO_JUDGE_MEMORY = 240
+# Second sessions and the engines' arenas come with use, so these rounds are not sampled.
+WARM_UP_ROUNDS = 6
 
 
 def soak(ledger, seconds, seed):
-    """The resources held after each round."""
-    samples = []
+    """The resources held after each round that follows the warm-up."""
+    samples, round_seconds = [], min(seconds / 8, LONGEST_ROUND)
     with asyncinfer.open_runtime() as runtime:
         world = World(runtime, ledger, seed)
         sys.setswitchinterval(SWITCH_INTERVAL)
-        ends = time.monotonic() + seconds
-        while time.monotonic() < ends or len(samples) < 4:
+        ends = time.monotonic() + seconds + WARM_UP_ROUNDS * round_seconds
+        while time.monotonic() < ends or len(samples) < WARM_UP_ROUNDS + 4:
             # For a hang that keeps the GIL, or one in the closing.
             faulthandler.dump_traceback_later(LONGEST_ROUND + 2 * HUNG_AFTER, exit=True)
-            if not world.play_round(len(samples), min(seconds / 8, LONGEST_ROUND)):
+            if not world.play_round(len(samples), round_seconds):
                 print_counts(ledger)
                 os._exit(1)  # closing would hang as well
             samples.append(resources())
         # Answers would stay right if a cancelled probe switched batching off, but prove less.
         assert all(graph.batching.enabled for graph in world.graphs.values()), world.graphs
     faulthandler.cancel_dump_traceback_later()
-    return samples
+    return samples[WARM_UP_ROUNDS:]
 
 
 def print_counts(ledger):
@@ -56,9 +56,8 @@ def main():
     problems = [f"requests were {fault}" for fault in FAULTS if ledger.counts[fault]]
     for name, slack in SLACK.items():
         early, late = early_and_late(samples, name)
-        print(f"{name}: {early:g} early, {late:g} late")
-        is_judged = "memory" not in name or arguments.seconds >= SECONDS_TO_JUDGE_MEMORY
-        if is_judged and late > early + slack:
+        print(f"{name}: {early:,.0f} early, {late:,.0f} late")
+        if late > early + slack:
             problems.append(f"{name} grew")
     if arguments.seconds >= FULL_SECONDS and ledger.requests < FULL_REQUESTS:
         problems.append(f"fewer than {FULL_REQUESTS:,} requests")

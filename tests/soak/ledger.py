@@ -17,7 +17,8 @@ from tests.soak.cases import same
 FAULTS = ("wrong", "lost", "hung")
 FAULTS_SHOWN = 10
 # Engines' arenas follow the largest batch so far, and pools start and stop workers on demand.
-SLACK = {"memory (MiB)": 48, "threads": 6, "file descriptors": 8}
+# Python's own blocks hardly move, so they show a leak of one small object for each request.
+SLACK = {"memory (MiB)": 48, "Python blocks": 10_000, "threads": 6, "file descriptors": 8}
 
 
 class Ledger:
@@ -66,11 +67,12 @@ def resources():
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count as held
     process = psutil.Process()
-    figures = process.memory_info().rss >> 20, process.num_threads(), process.num_fds()
+    memory = process.memory_info().rss >> 20, sys.getallocatedblocks()
+    figures = *memory, process.num_threads(), process.num_fds()
     return dict(zip(SLACK, figures, strict=True))
 
 
 def early_and_late(samples, name):
-    """The medians of the second quarter, which follows the warm-up, and of the last."""
+    """The medians of the second quarter and of the last."""
     values, quarter = [sample[name] for sample in samples], max(len(samples) // 4, 1)
     return statistics.median(values[quarter:][:quarter]), statistics.median(values[-quarter:])
