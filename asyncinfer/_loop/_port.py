@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeAlias
 
 # A crowd is woken about this many to a turn of the loop. More would hold it up, and would make so
 # many objects before any are freed that the garbage collector ran.
-SLICE = 160
+SLICE = 128
 
 # Called on the loop before some waiters resume, with their place among all that were woken with
 # them. It must not raise, and may be called again.
@@ -90,7 +90,7 @@ class LoopPort(abc.ABC):
         self._signalled = False
 
     def wake(self, waiters: Sequence[Waiter], first: Preparation | None = None) -> None:
-        if len(waiters) <= 2 * SLICE:
+        if len(waiters) <= SLICE + SLICE // 4:
             self._finished.append((waiters, first, 0))
         else:
             starts = range(0, len(waiters), SLICE)

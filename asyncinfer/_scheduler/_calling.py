@@ -48,26 +48,34 @@ def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     scheduler = program.scheduler
     # Asking for the caller's deadline costs as much as all the rest. In a crowd of cheap requests
     # it would change nothing: one that runs out of time is taken out of the queue anyway.
-    if not (program.costly or timed) and (scheduler.arrivals or _leads_crowd(kind)):
+    if not (program.costly or timed) and (
+        (scheduler.arrivals and program.last_batch_size > 1) or _leads_crowd(kind)
+    ):
         port = request.port = current_port()
-        request.arrived = monotonic()
-        scheduler.arrivals.append(request)
-        # A worker collects after it has ceased to look, so it sees this request or we see that.
-        if not (scheduler.workers.looking or kind.gatherer is port):
-            scheduler.see_to_arrivals(program.account)
+        gathering = kind.gathering
+        if gathering is not None and gathering.port is port and request.extras is None:
+            gathering.add(request)
+        else:
+            request.arrived = monotonic()
+            scheduler.arrivals.append(request)
+            # A worker collects after it has ceased to look, so it sees this request or we see that.
+            if not scheduler.workers.looking:
+                scheduler.see_to_arrivals(program.account)
         return port.park(request)
-    crowd = scheduler.passing_checkpoint + 1
-    if (crowd > 1 or program.last_batch_size > 1) and not timed and may_gather(request, crowd):
+    crowd = program.passing_checkpoint + 1
+    if (crowd > 1 or program.last_batch_size > 1) and not timed and may_gather(request):
         return gather(request)
-    if program.may_inline(kind, crowd, scheduler.workers.hop_seconds):
+    if program.may_inline(kind, crowd, scheduler.workers.hop_seconds) and (
+        not scheduler.passing_checkpoint or scheduler.suits_loop(kind.alone_seconds)
+    ):
         return _run_after_checkpoint(request, program)
     return _park(request)
 
 
 def _leads_crowd(kind: Kind) -> bool:
-    """Whether a cheap request should be the first of the arrivals."""
+    """Whether a cheap request should join a gathering, or be the first of the arrivals."""
     account = kind.account
-    if account.queued or kind.gatherer is not None:
+    if account.queued or kind.gathering is not None:
         return True
     if not account.work_in_flight or kind.program.is_free_to_inline(kind):
         return False
@@ -88,14 +96,16 @@ def _park(request: Request) -> Awaitable[None]:
 
 
 async def _run_after_checkpoint(request: Request, program: Program) -> None:
-    # The checkpoint also shows whether others are arriving in this turn of the loop. They would
-    # share one hop, so all their costs count against it.
+    # The checkpoint also shows whether others are calling the graph in this turn of the loop. They
+    # would share one hop, so all their costs count against it.
     scheduler = program.scheduler
     scheduler.passing_checkpoint += 1
+    program.passing_checkpoint += 1
     try:
         await checkpoint()
     finally:
         scheduler.passing_checkpoint -= 1
+        program.passing_checkpoint -= 1
     if program.account.queued or not program.run_inline(request):
         await _park(request)
 

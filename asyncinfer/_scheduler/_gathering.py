@@ -1,17 +1,14 @@
 """Answers a few callers' tiny requests in one call on their own loop.
 
 Where a whole batch costs less than the trip to a worker, its first caller *gathers* it: it lets the
-loop turn, while the others park among the arrivals with no worker called for them. An arrival of
-any other sort has them all queued, so the gatherer holds up only its own loop.
+loop turn, while others with the same kind of request park as its followers. No other thread can
+reach those, so gathering takes no lock, and any number of kinds can be gathered side by side.
 """
 
 from __future__ import annotations
 
-from time import monotonic
-
 from .._loop import LoopPort, checkpoint, current_port
-from ._request import SETTLED, Kind, Request
-from ._rounds import alike_arrivals
+from ._request import SETTLED, Request
 
 # Runs that add up to less than this are quicker one by one.
 WORTH_GATHERING = 100e-6
@@ -19,85 +16,80 @@ WORTH_GATHERING = 100e-6
 FEWEST_TURNS, MOST_TURNS = 2, 3
 
 
-def may_gather(request: Request, crowd: int) -> bool:
-    """Whether to `gather`, when `crowd` are calling in this turn, or several did in the last."""
+class Gathering:
+    """The `place` of each follower."""
+
+    __slots__ = ("followers", "joined", "port")
+
+    def __init__(self, port: LoopPort) -> None:
+        self.port = port
+        self.followers: dict[Request, None] = {}
+        self.joined = 0  # with those who have left
+
+    def add(self, request: Request) -> None:
+        request.place, self.followers[request] = self, None
+        self.joined += 1
+
+    def disband(self, place: object) -> list[Request]:
+        followers, self.followers = [*self.followers], {}
+        for request in followers:
+            request.place = place
+        return followers
+
+
+def may_gather(request: Request) -> bool:
+    """Whether to `gather`, as others are calling in this turn, or several did in the last."""
     kind = request.kind
     program = kind.program
-    count = max(crowd, program.last_batch_size)
+    count = max(program.passing_checkpoint + 1, program.last_batch_size)
     return (
         count * kind.alone_seconds > WORTH_GATHERING
         and kind.gathers
         and not program.costly
         and request.extras is None
         and program.is_free_to_inline(kind)
-        and kind.seconds_for(count) < program.scheduler.workers.hop_seconds
+        and program.scheduler.suits_loop(kind.seconds_for(count))
     )
-
-
-def is_being_gathered(arrivals: list[Request]) -> bool:
-    """Whether a worker should leave these alone. Taking them would keep the crowd split in two."""
-    return all(request.kind.gatherer is request.port for request in arrivals)
 
 
 async def gather(request: Request) -> None:
     kind = request.kind
     scheduler = kind.program.scheduler
-    port = request.port = kind.gatherer = current_port()
-    request.arrived = monotonic()
+    port = request.port = current_port()
+    gathering = Gathering(port)
     try:
-        # It waits for a turn with no newcomer. On asyncio, that is also how long a cancellation
-        # takes to reach one who came in a cancelled scope.
-        for turn in range(1, MOST_TURNS + 1):
-            before = len(scheduler.arrivals)
-            await checkpoint()
-            if all_are_here := turn >= FEWEST_TURNS and len(scheduler.arrivals) == before:
-                break
-        kind.gatherer = None
-        if all_are_here and _answer_with_arrivals(request, kind, port):
-            return
+        scheduler.passing_checkpoint += 1
+        kind.gathering = gathering
+        try:
+            # It waits for a turn with no newcomer. On asyncio, that is also how long a cancellation
+            # takes to reach one who came in a cancelled scope.
+            for turn in range(1, MOST_TURNS + 1):
+                before = gathering.joined
+                await checkpoint()
+                if all_are_here := turn >= FEWEST_TURNS and gathering.joined == before:
+                    break
+        finally:
+            scheduler.passing_checkpoint -= 1
+            if kind.gathering is gathering:  # or else another loop's has taken its place
+                kind.gathering = None
+        is_answered = all_are_here and _answer(request, [*gathering.followers])
     except BaseException as error:
-        kind.gatherer = None
+        scheduler.add_arrivals(gathering.disband(None))
         if not isinstance(error, GeneratorExit):  # garbage collection may come with the lock held
             scheduler.admit_arrivals()
         raise
-    with scheduler.lock:
-        scheduler.arrivals.insert(0, request)
-    scheduler.admit_arrivals()
-    await port.park(request)
+    if is_answered:
+        port.wake_here(gathering.disband(SETTLED))
+    else:
+        scheduler.admit_all([request, *gathering.disband(None)])
+        await port.park(request)
 
 
-def _answer_with_arrivals(own: Request, kind: Kind, port: LoopPort) -> bool:
-    """False leaves the arrivals as they were."""
+def _answer(own: Request, followers: list[Request]) -> bool:
+    kind, count = own.kind, len(followers) + 1
     program = kind.program
-    scheduler = program.scheduler
-    with scheduler.lock:
-        others, arrived = alike_arrivals(scheduler, kind, port, spare=1)
-        requests = [own, *others]
-        is_quick = kind.seconds_for(len(requests)) < scheduler.workers.hop_seconds
-        if not (others and is_quick and program.is_free_to_inline(kind)):
-            return False
-        # From here only this thread can reach them, since it is their loop's.
-        del scheduler.arrivals[: len(others)]
-    started, seconds = monotonic(), None
-    try:
-        seconds = program.run_together(kind, requests)
-    finally:
-        if seconds is None:
-            with scheduler.lock:
-                scheduler.arrivals[:0] = others
-    if seconds is None:
+    is_quick = kind.seconds_for(count) < program.scheduler.workers.hop_seconds
+    if not (is_quick and kind.fits_one_call(count) and program.is_free_to_inline(kind)):
         return False
-
-    for request in requests:
-        request.place = SETTLED
-    port.wake_here(others)
-    with scheduler.lock:
-        tally = kind.tally
-        tally.admitted += len(requests)
-        tally.completed += len(requests)
-        tally.engine_calls += 1
-        tally.run_seconds += seconds
-        tally.queue_seconds += max(started * len(requests) - arrived - own.arrived, 0.0)
-        kind.note_call(len(requests), seconds)
-        program.last_batch_size = len(requests)
-    return True
+    program.last_batch_size = count
+    return program.run_inline(own, followers)

@@ -25,7 +25,7 @@ from .._batching import (
     merge,
     slice_rows,
 )
-from .._errors import InvalidInputError
+from .._errors import BatchingError, InvalidInputError
 from .._policy import Account, Route
 from .._signature import Signature
 from .._tensors import DeviceTensor, Value, shape_text
@@ -259,46 +259,45 @@ class ModelProgram(Program):
         feeds, run = merge(merger.plan, groups), self.engines.first.run
         return lambda: merger.split(groups, outputs, run(feeds, outputs, kind.round_call), {})
 
-    def run_inline(self, request: Request) -> bool:
+    def run_inline(self, request: Request, followers: Sequence[Request] = ()) -> bool:
         # It takes no lock. `release` comes after the flags are set, and waits for this set.
         kind, tally = request.kind, self.tally
         try:
             self._inline.add(request)
             if self.closed_because or self.drained:
                 return False
-            inputs = kind.name_inputs(*request.values)
-            started = monotonic()
-            values = self.engines.first.run(inputs, kind.outputs, kind.inline_call)
-            seconds = monotonic() - started
-            request.answer = kind.name_outputs(*values)
-            if kind.terms.fills:
-                self.fill(request, request.answer)
+            if followers:
+                seconds = self._run_together(kind, [request, *followers])
+                tally.inline_followers += len(followers)
+            else:
+                inputs = kind.name_inputs(*request.values)
+                started = monotonic()
+                values = self.engines.first.run(inputs, kind.outputs, kind.inline_call)
+                seconds = monotonic() - started
+                request.answer = kind.name_outputs(*values)
+                if kind.terms.fills:
+                    self.fill(request, request.answer)
+                kind.note_alone(seconds)
         except Exception:
             return False
         finally:
             self._inline.discard(request)
         tally.inline_runs += 1
         tally.inline_seconds += seconds
-        kind.note_alone(seconds)
         return True
 
-    def run_together(self, kind: Kind, requests: list[Request]) -> float | None:
-        try:
-            self._inline.add(requests[0])
-            if self.closed_because or self.drained or not (job := self.merged_call(kind, requests)):
-                return None
-            started = monotonic()
-            uncut = job()
-            seconds = monotonic() - started
-            if not uncut.is_quick_to_cut:
-                kind.gathers = False
-                return None
-            for request, answer in zip(requests, uncut.cut(), strict=True):
-                request.answer = answer
-        except Exception:
-            return None
-        finally:
-            self._inline.discard(requests[0])
+    def _run_together(self, kind: Kind, requests: list[Request]) -> float:
+        if (job := self.merged_call(kind, requests)) is None:
+            raise BatchingError("no probe has confirmed such a batch")
+        started = monotonic()
+        uncut = job()
+        seconds = monotonic() - started
+        if not uncut.is_quick_to_cut:
+            kind.gathers = False
+            raise BatchingError("cutting up such a batch would hold the loop")
+        for request, answer in zip(requests, uncut.cut(), strict=True):
+            request.answer = answer
+        kind.note_call(len(requests), seconds)
         return seconds
 
     def fill(self, request: Request, answer: Any) -> None:

@@ -41,8 +41,8 @@ class Program(abc.ABC):
     # Python finds attributes more slowly in a dict of over thirty, which a subclass would reach.
     __slots__ = (
         *("account", "batches", "busy", "closed_because", "costly", "drained", "holders", "hooks"),
-        *("last_batch_size", "name", "part_tally", "placement", "release_lock", "scheduler"),
-        *("successor", "tally", "unread", "waiting"),
+        *("last_batch_size", "name", "part_tally", "passing_checkpoint", "placement"),
+        *("release_lock", "scheduler", "successor", "tally", "unread", "waiting"),
     )
 
     all_outputs: tuple[str, ...] = ()
@@ -61,6 +61,7 @@ class Program(abc.ABC):
         self.hooks = scheduler.hooks
         self.costly = True
         self.last_batch_size = 0
+        self.passing_checkpoint = 0  # callers who mean to run alone on their own loop next
         self.tally = Tally()
         self.part_tally = Tally()
         self.waiting: dict[Request, None] = {}
@@ -150,13 +151,9 @@ class Program(abc.ABC):
             and account.threads_in_use < account.max_threads
         )
 
-    def run_inline(self, request: Request) -> bool:
-        """Answer on the caller's thread. False leaves it to a worker, which deals with errors."""
+    def run_inline(self, request: Request, followers: Sequence[Request] = ()) -> bool:
+        """Answer in one call on this thread. False leaves it to a worker, which handles errors."""
         return False
-
-    def run_together(self, kind: Kind, requests: list[Request]) -> float | None:
-        """`run_inline` for several, in one call. Returns its seconds, or None for False."""
-        return None
 
     def fill(self, request: Request, answer: Any) -> None:
         """Copy an answer into the arrays that its caller gave."""

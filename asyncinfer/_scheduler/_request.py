@@ -18,12 +18,15 @@ from .._tensors import Value, namer
 from ..backends import Call, RunOptions
 
 if TYPE_CHECKING:
+    from ._gathering import Gathering
     from ._program import Program
     from ._statistics import Tally
 
-# A request's `place` is one of these, None (queued), SHELVED, or the Batch that runs it.
+# A request's `place` is one of these, None (queued), SHELVED, its Gathering or its Batch.
 WAITING = object()  # on a fence
 SETTLED = object()
+# Merging more elements than this would hold the lock, or the loop, for too long.
+MOST_WORK_UNDECIDED = 1 << 17
 
 
 class Terms(NamedTuple):
@@ -65,10 +68,19 @@ class Kind(Bucket):
         # A copy to or from a device waits for it, which the loop must not.
         self.runs_inline = allowed and not (self.prefers or terms.keep_on_device)
         self.gathers = form is not None
-        self.gatherer: Port | None = None  # the loop on which a caller is gathering these
+        self.gathering: Gathering | None = None
         self.inline_call, self.round_call = Call(1, terms.options), Call(1, terms.options)
         self.inline_call.inline = self.inline_call.recurs = self.round_call.inline = True
         self.tally: Tally = program.part_tally if terms.is_part else program.tally
+
+    def fits_one_call(self, count: int) -> bool:
+        """Whether this many may be merged into a call that the policy has not decided on."""
+        placement = self.placement
+        return (
+            count <= min(self.account.room, placement.max_requests)
+            and count * self.rows <= placement.max_rows
+            and count * self.work <= MOST_WORK_UNDECIDED
+        )
 
 
 @attrs.define(eq=False)

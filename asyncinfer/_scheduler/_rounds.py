@@ -10,51 +10,30 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .._loop import Port
-from ._request import Batch, Kind, Request
+from ._request import Batch
 
 if TYPE_CHECKING:
     from ._scheduler import Scheduler
 
 # After this many the policy decides again, which keeps its costs fresh.
 MOST_ROUNDS = 64
-# Merging more elements than this would hold the lock, or the loop, for too long.
-MOST_WORK = 1 << 17
-
-
-def alike_arrivals(
-    scheduler: Scheduler, kind: Kind, port: Port, spare: int = 0
-) -> tuple[list[Request], float]:
-    """With the lock held: the arrivals and the sum of their times, if all can share a plain call.
-
-    They must be of this kind and port, and leave room for `spare` more. They are not taken out.
-    """
-    requests, arrived = scheduler.arrivals[:], 0.0
-    count = len(requests) + spare
-    if (
-        count > kind.account.room
-        or count > kind.placement.max_requests
-        or count * kind.rows > kind.placement.max_rows
-        or count * kind.work > MOST_WORK
-    ):
-        return [], 0.0
-    for request in requests:
-        if request.kind is not kind or request.port is not port or request.extras is not None:
-            return [], 0.0
-        arrived += request.arrived
-    return requests, arrived
 
 
 def next_round(scheduler: Scheduler, last: Batch, now: float) -> Batch | None:
     """With the lock held, make a batch of the arrivals if they can follow this brief one."""
     kind, decision, policy = last.groups[0][0], last.decision, scheduler.policy
-    if last.round >= MOST_ROUNDS or kind.gatherer or policy.has_waiting(kind.account, now):
+    if last.round >= MOST_ROUNDS or kind.gathering or policy.has_waiting(kind.account, now):
         return None
     port = last.port or last.requests[0].port
-    requests, arrived = alike_arrivals(scheduler, kind, port)
+    requests, arrived = scheduler.arrivals[:], 0.0
     count = len(requests)
-    if not decision.work * 3 <= count * kind.work * 4 <= decision.work * 5:
+    is_like_last = decision.work * 3 <= count * kind.work * 4 <= decision.work * 5
+    if not (is_like_last and kind.fits_one_call(count)):
         return None
+    for request in requests:
+        if request.kind is not kind or request.port is not port or request.extras is not None:
+            return None
+        arrived += request.arrived
     try:
         job = kind.program.merged_call(kind, requests)
         if job is None:

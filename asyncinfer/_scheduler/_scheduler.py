@@ -1,9 +1,9 @@
 """Takes callers' requests in and out of the policy's queues. `Server` is the workers' side.
 
-One lock guards the policy, every request's `place` and every count. Workers take it twice for a
-batch: to pull it, and to settle it. Engines run, and callers are woken, outside it. Callers take it
-to join a queue, unless a worker or a gatherer is sure to look: then they leave their requests among
-the *arrivals*, which whoever next needs the queues to be complete collects in one go.
+One lock guards the policy, the counts, and the `place` of each admitted request. Workers take it
+twice for a batch: to pull it, and to settle it. Engines run, and callers are woken, outside it.
+Callers take it to join a queue, unless a worker is sure to look: then they leave their requests
+among the *arrivals*, which whoever next needs the queues to be complete collects in one go.
 
 A request is settled exactly once: by its batch or its gatherer, by `withdraw` or by `evict`,
 whichever comes first.
@@ -22,6 +22,7 @@ from time import monotonic
 from .._errors import OverloadedError
 from .._loop import Departure, LoopPort, Port
 from .._policy import Account, Policy
+from ._gathering import Gathering
 from ._hooks import Hooks
 from ._lifetimes import Lifetimes
 from ._program import Program
@@ -30,6 +31,8 @@ from ._server import Server
 from ._workers import Workers
 
 TURN_SECONDS = 0.001
+# The engine time of all the calls that one turn of a loop makes itself, for any number of graphs.
+MOST_SECONDS_ON_A_LOOP = 0.005
 
 _kind_of = attrgetter("kind")
 
@@ -41,10 +44,15 @@ class Scheduler:
         self.hooks = hooks
         self._released_at = -inf
         self.arrivals: list[Request] = []
-        self.passing_checkpoint = 0  # callers who mean to run on their own loop next
+        self.passing_checkpoint = 0  # callers who mean to make a call on their own loop next
         self.server = Server(self)
         self.workers = Workers(name, self.lock, self.server.work, idle_seconds)
         self.lifetimes = Lifetimes(self)
+
+    def suits_loop(self, seconds: float) -> bool:
+        """Whether a loop should make a call this long, beside those that it means to already."""
+        together = seconds * (self.passing_checkpoint + 1)
+        return seconds < self.workers.hop_seconds and together < MOST_SECONDS_ON_A_LOOP
 
     def admit(self, request: Request) -> None:
         """Queue a request whose `port` is set, or raise why not. It is woken when it is settled."""
@@ -70,11 +78,14 @@ class Scheduler:
     def admit_all(self, requests: Sequence[Request]) -> None:
         """`admit` for requests with no deadlines. One that is refused is woken with the reason."""
         if requests:
-            now = monotonic()
-            for request in requests:
-                request.arrived = now
-            self.arrivals.extend(requests)
+            self.add_arrivals(requests)
             self.admit_arrivals()
+
+    def add_arrivals(self, requests: Sequence[Request]) -> None:
+        now = monotonic()
+        for request in requests:
+            request.arrived = now
+        self.arrivals.extend(requests)
 
     def admit_arrivals(self) -> None:
         with self.lock:
@@ -221,6 +232,10 @@ class Scheduler:
                 else:
                     request.place = SETTLED
                     kind.tally.running -= 1
+            elif isinstance(place, Gathering):
+                request.place = SETTLED
+                del place.followers[request]
+                kind.tally.admitted += 1
             elif place is WAITING:
                 request.place = SETTLED
                 del kind.program.waiting[request]

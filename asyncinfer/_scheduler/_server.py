@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from .._batching import Uncut
 from .._errors import BatchingError
 from .._policy import Decision
-from ._gathering import is_being_gathered
 from ._hooks import logger
 from ._parts import queue_parts
 from ._request import ABANDONED, SETTLED, Batch, Request, own_copy, translated
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 COSTLY_REQUEST = 100e-6
 COSTLY_BATCH = 0.01
-PYTHON_PER_CALL = 40e-6
+PYTHON_PER_CALL = 60e-6
 PYTHON_PER_REQUEST = 3e-6
 BRIEF_AT_MOST = 1e-3
 
@@ -31,18 +30,22 @@ class Server:
         self._scheduler = scheduler
 
     def work(self) -> None:
-        while (batch := self._pull()) is not None:
+        was_brief = False
+        while (batch := self._pull(was_brief)) is not None:
+            was_brief = batch.is_brief
             while batch is not None:
                 batch = self._serve(batch)
 
-    def _pull(self) -> Batch | None:
+    def _pull(self, was_brief: bool) -> Batch | None:
         scheduler = self._scheduler
         while True:
             with scheduler.lock:
                 scheduler.workers.looking -= 1
-                while not (ended := self._collect()):
+                # One worker gets through brief batches more quickly than two that share the GIL.
+                gives_way = was_brief and scheduler.workers.looking
+                while not (ended := scheduler.collect() if scheduler.arrivals else []):
                     try:
-                        if (batch := self._dispatch()) is not None:
+                        if not gives_way and (batch := self._dispatch()) is not None:
                             return batch
                         until = scheduler.policy.shelf.due_at
                     except Exception as error:
@@ -52,13 +55,10 @@ class Server:
                         until = inf  # a lasting fault must not keep this worker spinning
                     if scheduler.lifetimes.closed or not scheduler.workers.sleep(until):
                         return None
+                    gives_way = False
                 scheduler.workers.looking += 1
             self._deliver(ended, None)
             del ended
-
-    def _collect(self) -> list[Request]:
-        arrivals = self._scheduler.arrivals
-        return self._scheduler.collect() if arrivals and not is_being_gathered(arrivals) else []
 
     def evict_all(self, error: Exception) -> list[Request]:
         scheduler = self._scheduler

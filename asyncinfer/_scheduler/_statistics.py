@@ -51,6 +51,7 @@ class Tally:
     queue_seconds: float = 0.0
     run_seconds: float = 0.0
     inline_runs: int = 0
+    inline_followers: int = 0  # requests that shared another's inline run
     inline_seconds: float = 0.0
 
     @property
@@ -70,8 +71,8 @@ def snapshot(tallies: Iterable[Tally]) -> Statistics:
     total = Tally()
     for tally in tallies:
         total.absorb(tally)
-    total.admitted += total.inline_runs
-    total.completed += total.inline_runs
+    total.admitted += total.inline_runs + total.inline_followers
+    total.completed += total.inline_runs + total.inline_followers
     total.engine_calls += total.inline_runs
     total.run_seconds += total.inline_seconds
     return Statistics(**{name: getattr(total, name) for name in attrs.fields_dict(Statistics)})

@@ -164,7 +164,7 @@ async def test_an_interrupt_in_the_call_ends_only_the_gatherer(monkeypatch):
             return await graph.run(row(value))
 
     async with gathering_graph() as (graph, _, fake):
-        monkeypatch.setattr(graph._endpoint.program, "run_together", interrupted)
+        monkeypatch.setattr(graph._endpoint.program, "_run_together", interrupted)
         results = await gather(*(functools.partial(call, graph, n) for n in CROWD))
     assert results.count(None) == 1
     assert sum(len(inputs["x"]) for inputs in fake.calls) == len(CROWD) - 1
