@@ -13,7 +13,7 @@ from .._errors import BatchingError, RunError
 from .._tensors import Value
 from .._values import close_enough
 from ._plan import Plan
-from ._rows import Group, Uncut, merge, padded_lengths, row_count
+from ._rows import Group, Uncut, join_parts, merge, padded_lengths, row_count
 from ._trimming import Trim, learn_trim
 
 Engine: TypeAlias = Callable[[dict[str, Value]], list[Value]]
@@ -136,10 +136,22 @@ class Merger:
         self._trims.update({(groups[0][0].family, name): trim for name, trim in trims.items()})
         # Equal rows agree even when they are coupled.
         if self.plan.proved or _any_differ(requests):
-            for name in outputs:
-                self._probes_due[name] = max(self._probes_due[name] - 1, 0)
-            self._probed |= not any(map(self._probes_due.get, outputs))
+            self._count_probe(outputs)
         return alone
+
+    def probe_parts(self, whole: Result, parts: list[Result], rows: int) -> None:
+        """Count one request's answer, and those to its slices, as a probe."""
+        try:
+            self._compare([whole], [join_parts(self.plan, parts, rows)])
+        except (_RefutedError, RunError, ValueError) as refutation:
+            self.refutation = f"the probe found that {refutation}"
+        else:
+            self._count_probe([*whole])
+
+    def _count_probe(self, outputs: Sequence[str]) -> None:
+        for name in outputs:
+            self._probes_due[name] = max(self._probes_due[name] - 1, 0)
+        self._probed |= not any(map(self._probes_due.get, outputs))
 
     def _try(
         self, groups: Sequence[Group], engine: Engine, single: dict[str, Value]

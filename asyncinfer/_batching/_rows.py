@@ -77,7 +77,9 @@ def unfold(batch: Array, axis: int, count: int) -> Array:
     """The reverse of `fold`, as a view."""
     shape = batch.shape
     stacked = batch.reshape(*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
-    return stacked.transpose(axis, *range(axis), *range(axis + 1, stacked.ndim))
+    if axis:
+        stacked = stacked.transpose(axis, *range(axis), *range(axis + 1, stacked.ndim))
+    return stacked
 
 
 def _pad(block: Array, axis: int, length: int, fill: Array) -> Array:

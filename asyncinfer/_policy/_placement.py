@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Collection
 from math import inf
 
@@ -93,6 +94,7 @@ class Placement:
         max_requests: The most requests in one call.
         max_rows: The most rows in one call.
         guessed_rate: Seconds for each unit of work, by which a first request is divided.
+        spread_turns: For each doubling of work, how often a lone request could have been spread.
         predictable: Whether a call's cost can be told beforehand.
     """
 
@@ -103,6 +105,7 @@ class Placement:
         self.widest = widest
         self.predictable = predictable
         self.guessed_rate = 0.0
+        self.spread_turns: Counter[int] = Counter()
         self.max_requests = 1
         self.max_rows = 1 << 62
 
@@ -196,7 +199,9 @@ def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, 
     excess = seconds - best_seconds * work / best_work
     samples = way.curve.samples_near(work)
     period = min(REVISIT_PERIOD * (1 + way.visits), LONGEST_REVISIT_PERIOD)
-    if samples < 2 or (samples < SAMPLES_TO_TRUST and excess < best_seconds):
+    # ONNX Runtime lays out its memory in the first two calls of a shape, which makes both slow.
+    is_promising = excess < best_seconds * (COLD_SLOWDOWN if way.wide else 1)
+    if samples < 2 or (samples < SAMPLES_TO_TRUST and is_promising):
         # Real batches may never come out at the planned size, so even this must taper off.
         return way.passed_over >= way.curve.calls // 16 * seconds
     if way.route.name != best.route.name and excess < COLD_SLOWDOWN * best_seconds:

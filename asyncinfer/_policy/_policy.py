@@ -14,8 +14,8 @@ from typing import Any
 
 import attrs
 
-from ._costs import CALL_OVERHEAD
 from ._deadlines import Shelf
+from ._dividing import rows_for_each_worker, rows_of_short_parts
 from ._grouping import Groups, gather, padded_work, relatives
 from ._placement import Demand, Way, has_room
 from ._queues import SHELVED, Account, Bucket, Line, Ticket, tie_breaker
@@ -33,8 +33,6 @@ STARVED_AFTER_SECONDS = 0.25
 WORTH_SHARING = 200e-6
 SHORT_BATCH = 0.01
 CALM_CALLS_TO_WIDEN = 2
-MOST_PARTS = 1024
-PART_OVERHEAD = 0.02  # the share of a part's time that may go on the fixed cost of a call
 
 
 @attrs.define(eq=False)
@@ -43,6 +41,7 @@ class Decision:
 
     Attributes:
         part_rows: If not 0, cut the one request into parts of this many rows, and add those.
+        probe_rows: If not 0, repeat the call in parts of this many rows, and compare the answers.
         trial: Repeat the call this way, and compare the answers.
         widen: Have the route get ready for calls with all threads.
     """
@@ -52,6 +51,7 @@ class Decision:
     work: int
     expected_seconds: float
     part_rows: int = 0
+    probe_rows: int = 0
     trial: Way | None = None
     widen: bool = False
 
@@ -180,8 +180,9 @@ class Policy:
             account.served += seconds * max(way.threads, 1) - decision.expected_seconds
             if len(decision.groups) == 1 and way is lead.placement.ways[0]:
                 lead.note_call(decision.work // lead.work, seconds)
-        crowded = self._ready or self.free_threads < self.threads
-        self._calm_calls = 0 if crowded else self._calm_calls + 1
+        if not lead.is_part:  # parts run side by side even for a lone caller
+            crowded = self._ready or self.free_threads < self.threads
+            self._calm_calls = 0 if crowded else self._calm_calls + 1
 
     def _enter(self, account: Account, priority: float) -> None:
         # Time spent idle earns no credit.
@@ -255,10 +256,18 @@ class Policy:
                     continue
             work = lead.work * len(groups[0][1]) if len(groups) == 1 else padded_work(groups)
             decision = Decision(groups, way, work, way.curve.seconds(work))
-            if lead.divisible and merges and work == lead.work:
-                decision.part_rows = _part_rows(lead, longest)
+            divisible = lead.divisible and merges and work == lead.work
+            if divisible:
+                decision.part_rows = rows_of_short_parts(lead, longest)
+            if alone and not decision.part_rows:
+                decision.widen = placement.wants_widening(way, work)
+                if divisible and not decision.widen:
+                    rows = rows_for_each_worker(lead, way)
+                    if lead.is_confirmed:
+                        decision.part_rows = rows
+                    else:
+                        decision.probe_rows = rows
             if not decision.part_rows:
-                decision.widen = alone and placement.wants_widening(way, work)
                 if len(placement.routes) > 1:
                     decision.trial = placement.trial(work // lead.row_work, now)
                 self._note_served(line, now)
@@ -299,7 +308,7 @@ class Policy:
             if divisible_seconds < SHORT_BATCH and account.answered_at > lead.tickets[-1].arrived:
                 crowd += account.answered_work
             workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
-            limit = min(limit, -(-crowd // workers) + lead.work - 1)
+            limit = min(limit, -(-crowd // (workers * lead.work)) * lead.work)
         # A batch goes a little over the limit, to spare the last few a call of their own.
         crumbs = limit < waiting <= limit * 9 // 8 and len(lead) * lead.work == waiting
         return waiting if crumbs else limit
@@ -314,18 +323,3 @@ class Policy:
         way.route.in_flight += 1
         if decision.trial is not None:
             decision.trial.route.in_flight += 1
-
-
-def _part_rows(bucket: Bucket, duration: float) -> int:
-    placement = bucket.placement
-    rows = placement.max_rows
-    curve = placement.ways[0].curve
-    seconds = curve.seconds(bucket.work) if curve else placement.guessed_rate * bucket.work
-    if seconds > 2 * duration:
-        # Small parts stay in the caches, and keep all workers busy to the end.
-        duration = min(duration, (curve.fixed_seconds + CALL_OVERHEAD) / PART_OVERHEAD)
-        work = curve.longest_work(duration) if curve else int(duration / placement.guessed_rate)
-        rows = min(rows, max(work // bucket.row_work, 1))
-    # Cutting holds the scheduler's lock. Parts that are still over `max_rows` are cut in turn.
-    rows = max(rows, bucket.rows // MOST_PARTS)
-    return rows if rows < bucket.rows else 0

@@ -36,6 +36,8 @@ class Bucket:
         family: Equal for buckets that can be merged; None if each request runs alone.
         work: Input elements in one request.
         divisible: Whether one request may be cut into several calls.
+        is_confirmed: Whether a probe has shown that, too.
+        is_part: Whether each was cut from a larger request.
         prefers: The backend whose device holds the inputs.
         alone_seconds: What one of these has cost in a call of its own.
     """
@@ -43,8 +45,8 @@ class Bucket:
     # Python finds attributes more slowly in a dict of over thirty, which a subclass would reach.
     __slots__ = (
         *("_last_call", "account", "alone_seconds", "divisible", "family", "has_deadlines"),
-        *("listed", "placement", "prefers", "priority", "row_work", "rows", "tickets"),
-        *("withdrawn", "work"),
+        *("is_confirmed", "is_part", "listed", "placement", "prefers", "priority", "row_work"),
+        *("rows", "tickets", "withdrawn", "work"),
     )
 
     def __init__(
@@ -57,6 +59,7 @@ class Bucket:
         rows: int = 1,
         work: int = 1,
         divisible: bool = False,
+        is_part: bool = False,
         prefers: str | None = None,
     ) -> None:
         self.account = account
@@ -67,6 +70,8 @@ class Bucket:
         self.work = work
         self.row_work = max(work // rows, 1)
         self.divisible = divisible
+        self.is_confirmed = False
+        self.is_part = is_part
         self.prefers = prefers
         self.alone_seconds = inf
         self._last_call = 1, inf  # how many of these it held, and its seconds

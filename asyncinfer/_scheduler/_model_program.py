@@ -17,6 +17,7 @@ from numpy import ndarray
 
 from .._batching import (
     BatchingVerdict,
+    Engine,
     Findings,
     Merger,
     Packing,
@@ -25,7 +26,7 @@ from .._batching import (
     merge,
     slice_rows,
 )
-from .._errors import BatchingError, InvalidInputError
+from .._errors import BatchingError, InvalidInputError, RunError
 from .._policy import Account, Route
 from .._signature import Signature
 from .._tensors import DeviceTensor, Value, shape_text
@@ -157,6 +158,7 @@ class ModelProgram(Program):
                 divisible=plan.proved
                 and form.rows > (self.placement.max_rows if terms.is_part else 1),
             )
+            kind.is_confirmed = self._merger is not None and self._merger.trusts(kind.outputs)
             self._shared_bytes += sum(value.nbytes for value in form.shared.values())
         if len(self._kinds) >= KINDS_REMEMBERED or self._shared_bytes > SHARED_BYTES_REMEMBERED:
             self._kinds, self._shared_bytes = {}, 0
@@ -235,7 +237,10 @@ class ModelProgram(Program):
         if kind.packing is not None:
             return kind.packing.run([request.values for request in batch.requests], outputs, engine)
         if len(batch.requests) == 1:
-            return [kind.name_outputs(*engine(kind.name_inputs(*requests[0].values)))]
+            answer = kind.name_outputs(*engine(kind.name_inputs(*requests[0].values)))
+            if batch.decision.probe_rows:
+                self._probe_parts(batch, answer, engine)
+            return [answer]
 
         merger = self._merger
         assert merger is not None
@@ -246,10 +251,27 @@ class ModelProgram(Program):
         finally:
             if not isinstance(answers, Uncut):  # it was a probe, or it failed
                 batch.seconds = None
-                self.placement.max_requests = merger.max_requests
-                if merger.refutation:
-                    logger.info("%s: batching is off: %s", self.name, merger.refutation)
+                self._heed_probe(merger)
         return answers
+
+    def _probe_parts(self, batch: Batch, answer: dict[str, Value], engine: Engine) -> None:
+        (request,), merger = batch.requests, self._merger
+        assert merger is not None
+        kind = request.kind
+        if not merger.trusts(kind.outputs):
+            try:
+                slices = self._slices(request, batch.decision.probe_rows)
+                parts = [kind.name_outputs(*engine(inputs)) for inputs in slices]
+                merger.probe_parts(answer, parts, kind.rows)
+            except RunError:
+                kind.divisible = batch.call.stopped
+            self._heed_probe(merger)
+        kind.is_confirmed = merger.trusts(kind.outputs)
+
+    def _heed_probe(self, merger: Merger) -> None:
+        self.placement.max_requests = merger.max_requests
+        if merger.refutation:
+            logger.info("%s: batching is off: %s", self.name, merger.refutation)
 
     def merged_call(self, kind: Kind, requests: list[Request]) -> Callable[[], Uncut] | None:
         merger, outputs = self._merger, kind.outputs
@@ -321,14 +343,14 @@ class ModelProgram(Program):
                 target[...] = value.numpy() if on_device else value
 
     def divide(self, request: Request, rows: int) -> list[Request]:
+        terms = request.kind.terms._replace(fills=False, is_part=True)
+        return [self.request(inputs, terms) for inputs in self._slices(request, rows)]
+
+    def _slices(self, request: Request, rows: int) -> list[dict[str, Value]]:
         assert self._merger is not None
-        kind = request.kind
+        plan, kind = self._merger.plan, request.kind
         values = kind.name_inputs(*request.values)
-        terms = kind.terms._replace(fills=False, is_part=True)
-        return [
-            self.request(slice_rows(self._merger.plan, values, start, start + rows), terms)
-            for start in range(0, kind.rows, rows)
-        ]
+        return [slice_rows(plan, values, at, at + rows) for at in range(0, kind.rows, rows)]
 
     def join(self, request: Request, answers: list[Any]) -> Any:
         assert self._merger is not None

@@ -54,7 +54,8 @@ class Kind(Bucket):
         form: Form | None = None,
         **bucket: Any,
     ) -> None:
-        super().__init__(program.account, program.placement, priority=terms.priority, **bucket)
+        bucket.update(priority=terms.priority, is_part=terms.is_part)
+        super().__init__(program.account, program.placement, **bucket)
         self.program = program
         self.terms = terms
         self.names = names

@@ -53,6 +53,7 @@ class SimulatedGraph:
             work=length * rows,
             divisible=rows > 1,
         )
+        made.is_confirmed = True
         return self._buckets.setdefault((length, priority, family, rows), made)
 
 
@@ -115,22 +116,31 @@ class Simulation:
         lead = tickets[0].bucket
         graph = self.graphs[lead.account]
         if decision.part_rows:
-            part = graph.bucket(lead.row_work, rows=decision.part_rows)
-            part.divisible = False
+            part = graph.bucket(lead.row_work, family="parts", rows=decision.part_rows)
+            part.divisible, part.is_part = False, True
             parts = [self.send(part) for _ in range(0, lead.rows, decision.part_rows)]
-            parts[-1].then = tickets[0].then
+
+            def end_part():
+                if all(part.ended < inf for part in parts) and tickets[0].ended == inf:
+                    self._end(tickets)
+
+            for part in parts:
+                part.then = end_part
             return
         seconds = graph.cost(decision.work, decision.way)
         graph.calls.append(Call(self.now, seconds, len(tickets), decision))
 
         def end():
             self.policy.finished(decision, seconds, self.now)
-            for ticket in tickets:
-                ticket.ended = self.now
-                if ticket.then:
-                    ticket.then()
+            self._end(tickets)
 
         self.at(self.now + seconds, end)
+
+    def _end(self, tickets):
+        for ticket in tickets:
+            ticket.ended = self.now
+            if ticket.then:
+                ticket.then()
 
     def answered(self, since=0.0):
         return [t for t in self.tickets if since <= t.ended <= min(t.deadline, self.now)]

@@ -173,6 +173,30 @@ def test_a_lone_caller_gets_all_threads_and_a_crowd_one_each():
     assert not any(call.decision.way.wide for call in since(graph, 1.1))
 
 
+def lone_latency(threads, cost, rows, seconds):
+    simulation = Simulation(threads)
+    graph = SimulatedGraph(simulation, cost, wide=True)
+    simulation.callers(1, lambda: graph.bucket(rows=rows))
+    simulation.run(seconds)
+    whole = [t for t in simulation.answered(seconds / 2) if not t.bucket.is_part]
+    return statistics.mean(ticket.ended - ticket.arrived for ticket in whole)
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+@pytest.mark.parametrize("fixed", [0, 0.03], ids=["all arithmetic", "mostly reading weights"])
+def test_a_lone_request_of_many_rows_takes_the_quicker_of_parts_and_all_threads(threads, fixed):
+    def cost(work, way):
+        return (fixed + 0.001 * work) / (0.75 * threads if way.wide else 1)
+
+    best = min((fixed + 0.016) / (0.75 * threads), fixed + 0.016 / threads)
+    assert lone_latency(threads, cost, rows=16, seconds=8) < 1.15 * best
+
+
+def test_the_parts_of_a_huge_request_end_together():
+    latency = lone_latency(2, linear(0.001, 1e-5), rows=15_000, seconds=3)
+    assert latency < 1.1 * 0.15 / 2
+
+
 @pytest.mark.parametrize(("callers", "best"), [(1, "lean"), (256, "strong")])
 def test_each_batch_size_goes_to_the_backend_that_is_best_for_it(callers, best):
     costs = {"lean": linear(0.0001, 0.00004), "strong": linear(0.0003, 0.00001)}

@@ -177,7 +177,7 @@ async def test_the_parts_of_a_divided_request_do_not_fill_the_queue():
 
 
 async def test_a_request_is_cut_a_few_parts_at_a_time(monkeypatch):
-    monkeypatch.setattr("asyncinfer._policy._policy.MOST_PARTS", 8)
+    monkeypatch.setattr("asyncinfer._policy._dividing.MOST_PARTS", 8)
     big = np.arange(2000, dtype=np.float32).reshape(-1, 2)
     async with asyncinfer.open_runtime(threads=1) as runtime:
         graph = await runtime.load(NEGATE, batching=IN_PAIRS)
@@ -194,7 +194,7 @@ async def test_a_request_is_cut_a_few_parts_at_a_time(monkeypatch):
 
 @on_each_loop
 async def test_divided_requests_under_cancels_swaps_and_a_close(monkeypatch):
-    monkeypatch.setattr("asyncinfer._policy._policy.MOST_PARTS", 4)
+    monkeypatch.setattr("asyncinfer._policy._dividing.MOST_PARTS", 4)
     rng = np.random.default_rng(0)
     async with asyncinfer.open_runtime(threads=2) as runtime:
         graph = await runtime.load(NEGATE, batching=IN_PAIRS)

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import asyncinfer
-from asyncinfer._scheduler import _gathering, _server, _workers
+from asyncinfer._scheduler import _gathering, _scheduler, _server, _workers
 from tests.loops import AT_ONCE, PATIENCE, doubler, fake_graph, gather, on_each_loop, row, run_all
 
 CROWD = list(range(1, 9))
@@ -18,8 +18,11 @@ POISON = 13
 
 
 @contextlib.asynccontextmanager
-async def gathering_graph(**load):
-    """A graph that has learned what `CROWD` costs. Gives the calls that were made on this loop."""
+async def gathering_graph(twin=False, **load):
+    """A graph that has learned what `CROWD` costs. Gives the calls that were made on this loop.
+
+    With `twin`, it gives two such graphs.
+    """
     on_loop, loop_thread = [], threading.get_ident()
 
     def double(inputs):
@@ -28,20 +31,24 @@ async def gathering_graph(**load):
         assert POISON not in inputs["x"]
         return {"y": inputs["x"] * 2}
 
-    async with fake_graph(doubler(double), threads=2, batching=AT_ONCE, **load) as (graph, fake, _):
-        program = graph._endpoint.program
-        program.runs_inline = program.forms_run_inline = True
-        with anyio.fail_after(PATIENCE):
-            while CROWD not in on_loop:
-                await run_all(graph, map(row, CROWD))
-        del on_loop[:], fake.calls[:]
-        yield graph, on_loop, fake
+    load["batching"] = AT_ONCE
+    async with fake_graph(doubler(double), threads=2, **load) as (first, fake, runtime):
+        graphs = [first, await runtime.load(fake.model, **load)] if twin else [first]
+        for graph in graphs:
+            program = graph._endpoint.program
+            program.runs_inline = program.forms_run_inline = True
+            with anyio.fail_after(PATIENCE):
+                while CROWD not in on_loop:
+                    await run_all(graph, map(row, CROWD))
+            del on_loop[:], fake.calls[:]
+        yield graphs if twin else first, on_loop, fake
 
 
 @pytest.fixture(autouse=True)
 def every_call_is_quick(monkeypatch):
     monkeypatch.setattr(_workers, "HOP_BOOKKEEPING", 60)
     monkeypatch.setattr(_workers, "LONGEST_HOP", 60)
+    monkeypatch.setattr(_scheduler, "MOST_SECONDS_ON_A_LOOP", inf)
     monkeypatch.setattr(_gathering, "WORTH_GATHERING", 0)
     monkeypatch.setattr(_server, "COSTLY_REQUEST", inf)
     monkeypatch.setattr(_server, "COSTLY_BATCH", inf)
@@ -61,6 +68,33 @@ async def test_a_small_crowd_shares_one_call_on_its_loop():
     assert on_loop == [CROWD]
     assert (after.completed - before.completed, after.engine_calls - before.engine_calls) == (8, 1)
     assert after.queued == after.running == 0
+
+
+def calls_in_turn(graphs):
+    return [
+        functools.partial(graph.run, row(n + 20 * index))
+        for n in CROWD
+        for index, graph in enumerate(graphs)
+    ]
+
+
+@on_each_loop
+async def test_the_crowds_of_two_graphs_are_gathered_side_by_side():
+    async with gathering_graph(twin=True) as (graphs, on_loop, _):
+        answers = values(await gather(*calls_in_turn(graphs)))
+    assert answers == [2 * (n + shift) for n in CROWD for shift in (0, 20)]
+    assert sorted(on_loop) == [CROWD, [n + 20 for n in CROWD]]
+
+
+@on_each_loop
+async def test_calls_past_the_limit_of_a_turn_go_to_a_worker(monkeypatch):
+    async with gathering_graph(twin=True) as (graphs, on_loop, fake):
+        monkeypatch.setattr("asyncinfer._policy.Bucket.seconds_for", lambda *_: 2)
+        monkeypatch.setattr("asyncinfer._scheduler._program.Program.may_inline", lambda *_: False)
+        monkeypatch.setattr(_scheduler, "MOST_SECONDS_ON_A_LOOP", 3)
+        await gather(*calls_in_turn(graphs))
+    assert [len(call) for call in on_loop] == [len(CROWD)]
+    assert sum(len(inputs["x"]) for inputs in fake.calls) == 2 * len(CROWD)
 
 
 @on_each_loop
@@ -88,6 +122,7 @@ async def test_one_who_is_cancelled_never_runs_and_strands_nobody(leaver):
     async with gathering_graph() as (graph, _, fake):
         with anyio.fail_after(PATIENCE):
             await gather(*[functools.partial(call, graph)] * len(CROWD))
+        assert graph.statistics().queued == 0
     assert answers == {n: 2 * n for n in CROWD if n != leaver + 1}
     assert not any(leaver + 1 in inputs["x"] for inputs in fake.calls)
 

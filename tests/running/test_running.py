@@ -167,12 +167,12 @@ async def test_an_unknown_backend_fails_at_the_open():
             pass
 
 
-@pytest.mark.parametrize("broken", ["_policy._policy.gather", "_policy._policy._part_rows"])
+@pytest.mark.parametrize("broken", ["gather", "rows_of_short_parts"])
 async def test_a_fault_in_the_policy_reaches_the_callers(monkeypatch, broken):
     async with asyncinfer.open_runtime() as runtime:
         graph = await runtime.load(parse(TWO_OUTPUTS))
         with monkeypatch.context() as patch:
-            patch.setattr(f"asyncinfer.{broken}", lambda *_: 1 / 0)
+            patch.setattr(f"asyncinfer._policy._policy.{broken}", lambda *_: 1 / 0)
             errors = await run_all(graph, [{"x": [1, 2]}] * 10)
         assert all(isinstance(error.__cause__, ZeroDivisionError) for error in errors)
         assert await graph.run({"x": [1]}) == {"a": -1, "b": 1}
