@@ -20,6 +20,8 @@ WORTH_WIDENING = 300e-6
 # the first figure at first, and nearer the second with each visit that finds it so.
 REVISIT_PERIOD, LONGEST_REVISIT_PERIOD = 100, 500
 COLD_SLOWDOWN = 10
+# Weighing the ways adds a hundredth to a lone caller's wait, so its choice stands for some calls.
+RECALLS = 7
 
 
 class Standing(enum.Enum):
@@ -106,6 +108,7 @@ class Placement:
         self.predictable = predictable
         self.guessed_rate = 0.0
         self.spread_turns: Counter[int] = Counter()
+        self._lone_choices: dict[int, list[Way]] = {}  # by doubling of work; each is used once
         self.max_requests = 1
         self.max_rows = 1 << 62
 
@@ -115,6 +118,7 @@ class Placement:
     def add_route(self, route: Route) -> None:
         self.routes = [*self.routes, route]  # workers read it without the lock
         self.ways.append(_narrow_way(route))
+        self._lone_choices.clear()
 
     def stand_in(self, failed: Collection[Route], now: float) -> Route | None:
         """The first trusted route that is in service and has not failed this call."""
@@ -139,6 +143,11 @@ class Placement:
             if is_due and rows >= route.least_rows and not route.in_flight:
                 return way
         return None
+
+    def recall(self, work: int) -> Way | None:
+        """The way that was lately chosen for a lone request like this, if that still stands."""
+        choices = self._lone_choices.get(work.bit_length())
+        return choices.pop() if choices else None
 
     def choose(self, demand: Demand, now: float) -> Way | None:
         """The way that will finish first, or None if it is best to wait for a busy one."""
@@ -170,6 +179,10 @@ class Placement:
                 lanes = way.route.slots or self.widest
                 if seconds * (1 + max(demand.work / work / lanes, 1)) < best_seconds:
                     return None
+        # With one route of our own threads, each way is sure to be free for the next lone request.
+        is_simple = demand.alone and len(self.routes) == 1 and not best.route.slots
+        if is_simple and all(w.curve.samples_near(demand.work) >= SAMPLES_TO_TRUST for w in ways):
+            self._lone_choices[demand.work.bit_length()] = [best] * RECALLS
         return best
 
     def _plan(self, way: Way, demand: Demand) -> tuple[int, float]:

@@ -231,9 +231,9 @@ class Policy:
         while (lead := line.oldest()) is not None:
             placement, account = lead.placement, lead.account
             merges = lead.family is not None and placement.max_requests > 1
-            others = relatives(lead, line.families[lead.family]) if merges else []
-            count, work = 1, lead.work
-            if merges:
+            others, count, work = [], 1, lead.work
+            if merges and account.queued > 1:
+                others = relatives(lead, line.families[lead.family])
                 count = len(lead) + sum(map(len, others))
                 work = len(lead) * lead.work + sum([len(other) * other.work for other in others])
             first: Ticket = lead.tickets[0]
@@ -246,10 +246,13 @@ class Policy:
             way = self._choose(lead, work, duration, alone, now)
             if way is None:
                 return None
-            limit = self._limit(lead, way, work, duration) if count > 1 else 0
             account.in_hand.clear()
-            groups = gather(lead, others, limit, way.curve)
-            if any(bucket.has_deadlines for bucket, _ in groups):
+            if count == 1:
+                groups, has_deadlines = [(lead, lead.take(1))], lead.has_deadlines
+            else:
+                groups = gather(lead, others, self._limit(lead, way, work, duration), way.curve)
+                has_deadlines = any(bucket.has_deadlines for bucket, _ in groups)
+            if has_deadlines:
                 left = len(lead) + sum(map(len, others))
                 backlog = left > sum([len(tickets) for _, tickets in groups])
                 if not self.shelf.screen(groups, way.curve, backlog, now):
@@ -289,6 +292,8 @@ class Policy:
         first_way = placement.ways[0]
         if len(placement.ways) == 1:
             return first_way if has_room(first_way, free) else None
+        if alone and (way := placement.recall(lead.work)):
+            return way
         unhurried = lead.tickets[0].deadline - now > 10 * first_way.curve.seconds(lead.work)
         share = max(lead.work, min(work, (work + account.work_in_flight) // placement.widest))
         rows = share // lead.row_work

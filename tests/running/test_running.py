@@ -167,7 +167,7 @@ async def test_an_unknown_backend_fails_at_the_open():
             pass
 
 
-@pytest.mark.parametrize("broken", ["gather", "rows_of_short_parts"])
+@pytest.mark.parametrize("broken", ["Decision", "rows_of_short_parts"])
 async def test_a_fault_in_the_policy_reaches_the_callers(monkeypatch, broken):
     async with asyncinfer.open_runtime() as runtime:
         graph = await runtime.load(parse(TWO_OUTPUTS))
