@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._tensors import Array
 from . import _walk
 from ._features import OVERRIDABLE_SINCE
 from ._names import Names, defined, needed
@@ -101,15 +102,22 @@ class Editor:
         tensor = self._constants.get(name)
         return tuple(tensor.dims) if tensor and tensor.data_type == tensor.FLOAT else None
 
+    def float_values(self, name: str) -> Array | None:
+        """The values of a float32 constant, if the model holds its data."""
+        if (shape := self.float_shape(name)) is None:
+            return None
+        tensor = self._constants[name]
+        raw = tensor.raw_data
+        values = np.frombuffer(raw, "<f4", len(raw) // 4) if raw else np.array(tensor.float_data)
+        return values.reshape(shape) if values.size == math.prod(shape) else None
+
     def number(self, name: str, most_axes: int) -> float | None:
         """The value of a finite float32 constant with one element."""
         shape = self.float_shape(name)
         if shape is None or len(shape) > most_axes or set(shape) - {1}:
             return None
-        tensor = self._constants[name]
-        raw = tensor.raw_data
-        values = np.frombuffer(raw, "<f4").tolist() if len(raw) == 4 else tensor.float_data
-        return values[0] if len(values) == 1 and math.isfinite(values[0]) else None
+        values = self.float_values(name)
+        return values.item() if values is not None and math.isfinite(values.item()) else None
 
     def add(self, operator: str, *inputs: str, **settings: Setting) -> str:
         """Add a node to the next replacement, and return its output."""

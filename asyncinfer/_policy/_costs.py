@@ -14,6 +14,8 @@ from math import inf
 
 # What scheduling adds to every call. It is why batches pay for the smallest models.
 CALL_OVERHEAD = 200e-6
+# What one more batch adds for a crowd, whose loop and workers then wait on each other more often.
+BATCH_OVERHEAD = 500e-6
 SAMPLES_KEPT = 6
 SAMPLES_TO_TRUST = 3
 # A larger batch has to beat a smaller one by this much: it makes its members wait longer.
@@ -125,7 +127,7 @@ class CostCurve:
             if work > most:
                 break
             largest = work
-            rate = (seconds + CALL_OVERHEAD) / work
+            rate = (seconds + BATCH_OVERHEAD) / work
             if rate < best_rate * WORTHWHILE_GAIN:
                 best, best_rate = work, rate
         return most if best >= largest else (1 << best.bit_length()) - 1

@@ -219,7 +219,7 @@ def _is_due(way: Way, plan: tuple[int, float], best: Way, best_plan: tuple[int, 
         return way.passed_over >= way.curve.calls // 16 * seconds
     if way.route.name != best.route.name and excess < COLD_SLOWDOWN * best_seconds:
         # An engine may be slow on its first few calls of each shape, on each worker.
-        period = min(period, way.curve.calls**2 // 64)
+        period = min(period, way.curve.calls**2 // 16)
     return way.passed_over > period * max(excess, seconds / 4)
 
 

@@ -32,6 +32,7 @@ STARVED_AFTER_SECONDS = 0.25
 # Below this, a second worker costs more to wake than it saves.
 WORTH_SHARING = 200e-6
 SHORT_BATCH = 0.01
+CROWD_MEMORY = 2 * SHORT_BATCH
 CALM_CALLS_TO_WIDEN = 2
 
 
@@ -169,7 +170,6 @@ class Policy:
         self.free_threads += way.threads
         account.threads_in_use -= way.threads
         account.work_in_flight -= decision.work
-        account.answered_work, account.answered_at = decision.work, now
         way.route.in_flight -= 1
         if decision.trial is not None:
             decision.trial.route.in_flight -= 1
@@ -250,7 +250,8 @@ class Policy:
             if count == 1:
                 groups, has_deadlines = [(lead, lead.take(1))], lead.has_deadlines
             else:
-                groups = gather(lead, others, self._limit(lead, way, work, duration), way.curve)
+                limit = self._limit(lead, way, work, duration, now)
+                groups = gather(lead, others, limit, way.curve)
                 has_deadlines = any(bucket.has_deadlines for bucket, _ in groups)
             if has_deadlines:
                 left = len(lead) + sum(map(len, others))
@@ -300,7 +301,7 @@ class Policy:
         demand = Demand(share, lead.work, rows, duration, free, alone, unhurried, lead.prefers)
         return placement.choose(demand, now)
 
-    def _limit(self, lead: Bucket, way: Way, waiting: int, duration: float) -> int:
+    def _limit(self, lead: Bucket, way: Way, waiting: int, duration: float, now: float) -> int:
         """The most work for a batch: what pays, but no more than one worker's share of it all."""
         curve = way.curve
         limit = curve.next_work(duration, lead.work, waiting)
@@ -310,8 +311,10 @@ class Policy:
         if divisible_seconds > WORTH_SHARING:
             # Callers who have just been answered are likely to be on their way back. Short batches
             # that left them out of the count would be halved again at every round.
-            if divisible_seconds < SHORT_BATCH and account.answered_at > lead.tickets[-1].arrived:
-                crowd += account.answered_work
+            if crowd >= account.crowd or now - account.crowd_at > CROWD_MEMORY:
+                account.crowd, account.crowd_at = crowd, now
+            if divisible_seconds < SHORT_BATCH:
+                crowd = account.crowd
             workers = way.route.slots or max(lead.placement.widest // way.threads, 1)
             limit = min(limit, -(-crowd // (workers * lead.work)) * lead.work)
         # A batch goes a little over the limit, to spare the last few a call of their own.

@@ -187,7 +187,7 @@ class Account:
         self.queued = 0
         self.threads_in_use = 0
         self.work_in_flight = 0
-        self.answered_work, self.answered_at = 0, -inf  # its last call
+        self.crowd, self.crowd_at = 0, -inf  # the most work lately seen, waiting and in flight
         self.served = 0.0
         self.entry: tuple[float, float, int, Account] | None = None
         self.in_hand: list[list[Any]] = []

@@ -228,6 +228,78 @@ def test_convolutions_answer_alike_with_their_rows_last(model, rows):
     assert_same(model, rewritten(put_rows_last, model), {"x0": noise(rows, 4, 100)})
 
 
+def filter_bank(filters, settings="strides = [5]", bias="", opset=21):
+    text = f"g (float[n, c, t] x) => (float[] y) {{ y = Conv <{settings}> (x, w {bias}) }}"
+    model = with_weights(parse(text, opset), b=(len(filters),))
+    weights = np.float32(filters).reshape(len(filters), -1, filters.shape[-1])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    return model
+
+
+def fourier(taps):
+    """The cosines and the sines, under a periodic Hamming window."""
+    angles = 2 * np.pi * np.outer(range(taps // 2), range(taps)) / taps
+    window = np.hamming(taps + 1)[:-1]
+    return np.cos(angles) * window, np.sin(angles) * window
+
+
+def mirrored(taps, sign):
+    filters = noise(32, taps)
+    return filters + sign * filters[:, ::-1]
+
+
+@pytest.mark.parametrize("stride", [1, 7])
+@pytest.mark.parametrize(
+    "filters",
+    [
+        *(np.concatenate(fourier(taps)) for taps in (64, 65)),
+        *fourier(80),
+        *(np.concatenate((mirrored(taps, 1), mirrored(taps, -1))) for taps in (32, 33)),
+    ],
+)
+def test_mirrored_filters_are_folded(filters, stride):
+    model, taps = filter_bank(filters, f"strides = [{stride}]"), filters.shape[1]
+    turned = rewritten(put_rows_last, model)
+    assert "Conv" not in operators(turned)
+    spoiled = noise(3, 1, 200)
+    spoiled[1, 0, 70] = np.nan
+    for x in noise(5, 1, taps), noise(1, 1, taps + 6), noise(4, 1, taps + 7), spoiled:
+        assert_same(model, turned, {"x": x})
+    with pytest.raises(Exception, match="out of data bounds"):
+        bare(turned).run(None, {"x": noise(2, 1, taps - 1)})
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        filter_bank(mirrored(40, 1) + 1e-5 * noise(32, 40)),
+        filter_bank(np.concatenate(fourier(64)[::-1])),
+        filter_bank(mirrored(40, 1), "pads = [1, 0]"),
+        filter_bank(mirrored(40, 1), 'auto_pad = "SAME_UPPER"'),
+        filter_bank(mirrored(40, 1), "dilations = [2]"),
+        filter_bank(mirrored(40, 1), bias=", b"),
+        filter_bank(mirrored(40, 1), opset=11),
+    ],
+)
+def test_other_filters_stay_convolutions(model):
+    turned = rewritten(put_rows_last, model)
+    assert "Conv" in operators(turned)
+    assert_same(model, turned, {"x": noise(4, 1, 100)})
+
+
+@pytest.mark.parametrize(("group", "opset", "pads"), [(1, 11, 2), (1, 10, 0), (2, 21, 0)])
+def test_many_channels_are_padded_to_fours_where_that_is_possible(group, opset, pads):
+    model = filter_bank(noise(16, 33, 3), f"group = {group}", ", b", opset)
+    turned = rewritten(put_rows_last, model)
+    assert operators(turned)["Pad"] == pads
+    assert_same(model, turned, {"x": noise(4, 33 * group, 9)})
+
+
+def test_grouped_filters_are_not_taken_for_a_bank():
+    model = filter_bank(mirrored(40, 1), "group = 2")
+    assert_same(model, rewritten(put_rows_last, model), {"x": noise(4, 2, 50)})
+
+
 @pytest.mark.parametrize(("rate", "samples"), [(16000, 576), (8000, 288)])
 def test_silero_has_a_form_for_batches(onnxruntime, rate, samples):
     form = load(onnxruntime, str(silero())).load_for_batches()

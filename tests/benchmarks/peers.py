@@ -3,6 +3,7 @@
 import argparse
 import functools
 import statistics
+from operator import truediv
 
 import attrs
 
@@ -61,7 +62,8 @@ class Result:
     row: Row
     peer: str
     peer_rate: float
-    rates: tuple
+    rates: list
+    ratios: list
     limit: float
 
 
@@ -85,13 +87,14 @@ def measure(row, rounds):
     best = max(finalists, key=medians.get)
     engines = [contestants.onnxruntime, *[contestants.openvino] * row.two_engines]
     limit = engine_limit(workload, engines, seconds / 2, lone=row.callers == 1)
-    return Result(row, best.name, medians[best], tuple(medians[one] for one in ours), limit)
+    # Within a round the machine's pace is most nearly the same for both.
+    ratios = [statistics.median(map(truediv, samples[one], samples[best])) for one in ours]
+    return Result(row, best.name, medians[best], [medians[one] for one in ours], ratios, limit)
 
 
 def describe(result):
     cells = [result.row.title, f"{result.peer}: {result.peer_rate:,.0f}/s"]
-    for rate, target in zip(result.rates, result.row.targets, strict=True):
-        ratio = rate / result.peer_rate
+    for rate, ratio, target in zip(result.rates, result.ratios, result.row.targets, strict=True):
         verdict = f" (target {target}x{'' if ratio >= target else ', missed'})" if target else ""
         cells.append(f"{rate:,.0f}/s, **{ratio:.2f}x**{verdict}")
     cells.append(f"{result.rates[0] / result.limit:.0%} of {result.limit:,.0f}/s")
@@ -105,7 +108,7 @@ def draw(results, path):
     axes = figure.subplots()
     for side, loop in enumerate(("uvloop", "trio")):
         places = [index + 0.4 * side - 0.2 for index in range(len(results))]
-        ratios = [result.rates[side] / result.peer_rate for result in results]
+        ratios = [result.ratios[side] for result in results]
         axes.bar_label(axes.barh(places, ratios, 0.38, label=loop), fmt="%.2fx", padding=3, size=8)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(results)), [result.row.title for result in results])

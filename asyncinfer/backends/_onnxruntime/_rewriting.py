@@ -6,6 +6,7 @@ import contextlib
 from functools import partial
 
 from ..._errors import AsyncInferError
+from ..._model._proto import pb
 from ..._model._source import ModelSource, edited, open_source
 from ..._model._walk import nodes
 from .._contract import Call, Session
@@ -35,5 +36,8 @@ def load_rewritten(source: ModelSource, opener: Opener, call: Call) -> Session |
 
 
 def _load_for_batches(model: bytes, opener: Opener) -> Session | None:
-    with open_source(model, name=opener.name) as source, edited(source, put_rows_last) as turned:
-        return None if turned is source else OnnxRuntimeSession(turned, opener, Call())
+    whole = pb.ModelProto.FromString(model)  # a skeleton would lack the weights
+    if not put_rows_last(whole):
+        return None
+    with open_source(whole, name=opener.name) as turned:
+        return OnnxRuntimeSession(turned, opener, Call())

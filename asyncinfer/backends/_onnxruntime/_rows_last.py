@@ -8,10 +8,14 @@ slower for few or long ones.
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..._model._editing import Editor, edit_graphs, is_a
 from ..._model._proto import pb
+from ._mirrored import convolve_mirrored
 
 _ACTIVATIONS = ("LeakyRelu", "Relu", "Sigmoid", "Tanh")
+_MANY_CHANNELS = 32
 
 
 def put_rows_last(model: pb.ModelProto) -> bool:
@@ -47,6 +51,8 @@ def _is_one_dimensional(editor: Editor, node: pb.NodeProto) -> bool:
 
 
 def _convolve(editor: Editor, node: pb.NodeProto, image: str) -> str:
+    if (result := convolve_mirrored(editor, node, image)) is not None:
+        return result
     settings = {}
     for attribute in node.attribute:
         if attribute.name == "pads":
@@ -54,4 +60,10 @@ def _convolve(editor: Editor, node: pb.NodeProto, image: str) -> str:
         elif attribute.ints:  # the kernel's shape, its strides or its dilations
             settings[attribute.name] = [*attribute.ints, 1]
     weights = editor.add_on_axes("Unsqueeze", node.input[1], [3])
+    channels = (editor.float_shape(node.input[1]) or ())[1]
+    is_grouped = any(attribute.name == "group" and attribute.i > 1 for attribute in node.attribute)
+    if channels > _MANY_CHANNELS and channels % 4 and not is_grouped and editor.opset >= 11:
+        # The engine's quickest kernel takes channels in fours. A spectrum has one too many.
+        zeros = editor.constant([0, 0, 0, 0, 0, -channels % 4, 0, 0], np.int64)
+        image, weights = editor.add("Pad", image, zeros), editor.add("Pad", weights, zeros)
     return editor.add_like(node, image, weights, *node.input[2:], **settings)
