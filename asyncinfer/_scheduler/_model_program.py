@@ -132,7 +132,7 @@ class ModelProgram(Program):
         kind = self._kind(key, cleaned, terms)
         if kind.shared_at:
             kind = self._kind(_shared_key(kind, values), cleaned, terms)
-        return Request.of(kind, values, self.extras(values))
+        return self.request_of(kind, values)
 
     def _kind(self, key: Hashable, values: dict[str, Value], terms: Terms) -> Kind:
         kind = self._kinds.get(key)

@@ -84,9 +84,12 @@ class Program(abc.ABC):
         return Extras(leases=hooks.pool.leases_of(values), context=context)
 
     def request_of(self, kind: Kind, values: tuple[Any, ...]) -> Request:
+        request = Request()
+        request.kind, request.values, request.place = kind, values, None
         hooks = self.hooks
-        watched = hooks.leased or hooks.observers
-        return Request.of(kind, values, self.extras(values) if watched else None)
+        if hooks.leased or hooks.observers:
+            request.extras = self.extras(values)
+        return request
 
     def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
         """A request, if inputs just like these have been checked before."""

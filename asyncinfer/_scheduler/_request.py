@@ -103,6 +103,8 @@ class Extras:
 
 
 class Request(Waiter):
+    """It has no `__init__`, whose call would be a twentieth of a small request's whole cost."""
+
     deadline = inf
     error: BaseException | None = None
     extras: Extras | None = None
@@ -113,13 +115,6 @@ class Request(Waiter):
     answer: Any
     arrived: float
     item: Any  # what a map made it from
-
-    # It has no `__init__`, whose call would be a twentieth of a small request's whole cost.
-    @staticmethod
-    def of(kind: Kind, values: tuple[Value, ...], extras: Extras | None) -> Request:
-        request = Request()
-        request.kind, request.values, request.place, request.extras = kind, values, None, extras
-        return request
 
     def abandon(self) -> Departure:
         return self.kind.program.scheduler.withdraw(self)

@@ -88,7 +88,8 @@ class Run(Fence):
 
         # A pending output may be a pooled buffer that its run fills.
         leases = program.hooks.pool.leases_of((inputs, out, *(run._out for run in sources)))
-        request = Request.of(program.unread, (), Extras(out, leases, copy_context(), self._label))
+        request = program.request_of(program.unread, ())
+        request.extras = Extras(out, leases, copy_context(), self._label)
         request.port, request.task = _RUNS, self
         self._request: Request | None = request
         self._program = program
