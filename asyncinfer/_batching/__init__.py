@@ -1,7 +1,7 @@
 """May these rows share a call? The proof, and the merging, padding and splitting. All pure."""
 
 from ._declaration import Batching, BatchingVerdict
-from ._merger import Engine, Merger
+from ._merger import Merger
 from ._packing import RECORD, Packing
 from ._plan import Findings, Form, Plan, plan_batching, study
 from ._proof import prove
@@ -11,7 +11,6 @@ __all__ = [
     "RECORD",
     "Batching",
     "BatchingVerdict",
-    "Engine",
     "Findings",
     "Form",
     "Merger",

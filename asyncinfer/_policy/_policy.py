@@ -42,7 +42,7 @@ class Decision:
 
     Attributes:
         part_rows: If not 0, cut the one request into parts of this many rows, and add those.
-        probe_rows: If not 0, repeat the call in parts of this many rows, and compare the answers.
+        probe_rows: If not 0, it would be cut into parts of this many rows, had a probe allowed it.
         trial: Repeat the call this way, and compare the answers.
         widen: Have the route get ready for calls with all threads.
     """

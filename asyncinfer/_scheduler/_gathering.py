@@ -8,7 +8,7 @@ reach those, so gathering takes no lock, and any number of kinds can be gathered
 from __future__ import annotations
 
 from .._loop import LoopPort, checkpoint, current_port
-from ._request import SETTLED, Request
+from ._request import SETTLED, Kind, Request
 
 # Runs that add up to less than this are quicker one by one.
 WORTH_GATHERING = 100e-6
@@ -53,42 +53,53 @@ def may_gather(request: Request) -> bool:
 
 
 async def gather(request: Request) -> None:
-    kind = request.kind
-    scheduler = kind.program.scheduler
+    program = request.kind.program
+    scheduler = program.scheduler
     port = request.port = current_port()
     gathering = Gathering(port)
     try:
-        scheduler.passing_checkpoint += 1
-        kind.gathering = gathering
-        try:
-            # It waits for a turn with no newcomer. On asyncio, that is also how long a cancellation
-            # takes to reach one who came in a cancelled scope.
-            for turn in range(1, MOST_TURNS + 1):
-                before = gathering.joined
-                await checkpoint()
-                if all_are_here := turn >= FEWEST_TURNS and gathering.joined == before:
-                    break
-        finally:
-            scheduler.passing_checkpoint -= 1
-            if kind.gathering is gathering:  # or else another loop's has taken its place
-                kind.gathering = None
-        is_answered = all_are_here and _answer(request, [*gathering.followers])
+        program.gatherings += 1
+        all_are_here = await _let_others_join(request.kind, gathering)
+        if is_answered := all_are_here and _answer(request, [*gathering.followers]):
+            port.wake_here(gathering.disband(SETTLED))
+        else:
+            scheduler.admit_all([request, *gathering.disband(None)])
     except BaseException as error:
         scheduler.add_arrivals(gathering.disband(None))
         if not isinstance(error, GeneratorExit):  # garbage collection may come with the lock held
             scheduler.admit_arrivals()
+            scheduler.lifetimes.end_gathering(program)
         raise
-    if is_answered:
-        port.wake_here(gathering.disband(SETTLED))
-    else:
-        scheduler.admit_all([request, *gathering.disband(None)])
+    scheduler.lifetimes.end_gathering(program)
+    if not is_answered:
         await port.park(request)
+
+
+async def _let_others_join(kind: Kind, gathering: Gathering) -> bool:
+    """Whether a turn came with no newcomer.
+
+    On asyncio, a cancellation takes that long to reach one who came in a cancelled scope.
+    """
+    scheduler = kind.program.scheduler
+    try:
+        scheduler.passing_checkpoint += 1
+        kind.gathering = gathering
+        for turn in range(1, MOST_TURNS + 1):
+            before = gathering.joined
+            await checkpoint()
+            if turn >= FEWEST_TURNS and gathering.joined == before:
+                return True
+        return False
+    finally:
+        scheduler.passing_checkpoint -= 1
+        if kind.gathering is gathering:  # or else another loop's has taken its place
+            kind.gathering = None
 
 
 def _answer(own: Request, followers: list[Request]) -> bool:
     kind, count = own.kind, len(followers) + 1
     program = kind.program
-    is_quick = kind.seconds_for(count) < program.scheduler.workers.hop_seconds
+    is_quick = program.scheduler.suits_loop(kind.seconds_for(count))
     if not (is_quick and kind.fits_one_call(count) and program.is_free_to_inline(kind)):
         return False
     program.last_batch_size = count

@@ -53,6 +53,12 @@ class Lifetimes:
             program.holders -= 1
             self.check_drained(program)
 
+    def end_gathering(self, program: Program) -> None:
+        program.gatherings -= 1
+        if program.successor is not None:  # a swap sets this before it reads the count
+            with self._scheduler.lock:
+                self.check_drained(program)
+
     def start_errand(self, program: Program, errand: Callable[[], None]) -> None:
         """With the lock held, run `errand` on its own thread, keeping the program meanwhile."""
 
@@ -73,7 +79,8 @@ class Lifetimes:
         closing = program.closed_because
         if program.drained or not (closing or program.successor):
             return
-        if program.busy or program.tally.unsettled or (program.holders and not closing):
+        is_held = program.holders or program.gatherings
+        if program.busy or program.tally.unsettled or (is_held and not closing):
             return
         program.drained = True
         self._changed.notify_all()

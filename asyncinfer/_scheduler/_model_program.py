@@ -6,7 +6,9 @@ a request is one look-up.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from operator import attrgetter
 from time import monotonic, sleep
@@ -17,7 +19,6 @@ from numpy import ndarray
 
 from .._batching import (
     BatchingVerdict,
-    Engine,
     Findings,
     Merger,
     Packing,
@@ -26,11 +27,11 @@ from .._batching import (
     merge,
     slice_rows,
 )
-from .._errors import BatchingError, InvalidInputError, RunError
+from .._errors import AsyncInferError, BatchingError, InvalidInputError
 from .._policy import Account, Route
 from .._signature import Signature
 from .._tensors import DeviceTensor, Value, shape_text
-from ..backends import RunOptions
+from ..backends import Call, RunOptions
 from ._engines import Engines
 from ._hooks import logger
 from ._program import Program
@@ -77,6 +78,7 @@ class ModelProgram(Program):
         self._kinds: dict[Hashable, Kind] = {}
         self._last: tuple[str, object, object, Kind] = "", None, None, self.unread
         self._shared_bytes = 0
+        self._probed_in_parts: set[tuple[str, ...]] = set()  # by outputs
         self._inline: set[Request] = set()
         if self._merger is not None:
             self.placement.max_requests = self._merger.max_requests
@@ -239,7 +241,7 @@ class ModelProgram(Program):
         if len(batch.requests) == 1:
             answer = kind.name_outputs(*engine(kind.name_inputs(*requests[0].values)))
             if batch.decision.probe_rows:
-                self._probe_parts(batch, answer, engine)
+                self._plan_probe(batch, answer)
             return [answer]
 
         merger = self._merger
@@ -254,19 +256,25 @@ class ModelProgram(Program):
                 self._heed_probe(merger)
         return answers
 
-    def _probe_parts(self, batch: Batch, answer: dict[str, Value], engine: Engine) -> None:
+    def _plan_probe(self, batch: Batch, answer: dict[str, Value]) -> None:
+        """Have the request tried in parts, once, on copies, so that its caller need not wait."""
         (request,), merger = batch.requests, self._merger
         assert merger is not None
         kind = request.kind
-        if not merger.trusts(kind.outputs):
-            try:
-                slices = self._slices(request, batch.decision.probe_rows)
-                parts = [kind.name_outputs(*engine(inputs)) for inputs in slices]
-                merger.probe_parts(answer, parts, kind.rows)
-            except RunError:
-                kind.divisible = batch.call.stopped
-            self._heed_probe(merger)
         kind.is_confirmed = merger.trusts(kind.outputs)
+        if kind.is_confirmed or kind.outputs in self._probed_in_parts:
+            return
+        self._probed_in_parts.add(kind.outputs)
+        slices, whole = deepcopy((self._slices(request, batch.decision.probe_rows), answer))
+
+        def probe() -> None:
+            with contextlib.suppress(AsyncInferError):  # such requests then stay whole
+                run = self.engines.first.run
+                parts = [kind.name_outputs(*run(inputs, kind.outputs, Call())) for inputs in slices]
+                merger.probe_parts(whole, parts, kind.rows)
+                self._heed_probe(merger)
+
+        batch.errand = probe
 
     def _heed_probe(self, merger: Merger) -> None:
         self.placement.max_requests = merger.max_requests
@@ -361,6 +369,8 @@ class ModelProgram(Program):
     def errand(self, batch: Batch, answers: list[Any]) -> Callable[[], None] | None:
         if self.closed_because:
             return None
+        if batch.errand is not None:
+            return batch.errand
         if batch.decision.widen:
             return partial(self._widen, batch.decision.way.route)
         rows = batch.decision.work // batch.groups[0][0].row_work

@@ -33,6 +33,7 @@ class Program(abc.ABC):
         waiting: Its requests that wait on fences.
         busy: Workers, errands and inline calls that are using its engines.
         holders: Open streams, which keep it after a swap.
+        gatherings: These keep it too. Like `passing_checkpoint`, it changes without the lock.
         successor: What it was swapped for.
         closed_because: Set once it is being closed.
         drained: Whether it is swapped or closed, and nothing uses it any more.
@@ -40,9 +41,9 @@ class Program(abc.ABC):
 
     # Python finds attributes more slowly in a dict of over thirty, which a subclass would reach.
     __slots__ = (
-        *("account", "batches", "busy", "closed_because", "costly", "drained", "holders", "hooks"),
-        *("last_batch_size", "name", "part_tally", "passing_checkpoint", "placement"),
-        *("release_lock", "scheduler", "successor", "tally", "unread", "waiting"),
+        *("account", "batches", "busy", "closed_because", "costly", "drained", "gatherings"),
+        *("holders", "hooks", "last_batch_size", "name", "part_tally", "passing_checkpoint"),
+        *("placement", "release_lock", "scheduler", "successor", "tally", "unread", "waiting"),
     )
 
     all_outputs: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class Program(abc.ABC):
         self.waiting: dict[Request, None] = {}
         self.batches: set[Batch] = set()
         self.busy = 0
-        self.holders = 0
+        self.holders = self.gatherings = 0
         self.successor: Program | None = None
         self.closed_because: str | None = None
         self.drained = False

@@ -144,6 +144,7 @@ class Batch:
         round: How many rounds have gone before it since the policy decided.
         job: Its engine call, if its inputs are merged already.
         port: The port of all its requests, if that is known and none has extras.
+        errand: Upkeep to start when it has ended.
         uncut: Its outputs, if they are left for `hand_out`.
     """
 
@@ -171,6 +172,7 @@ class Batch:
         self.round = 0
         self.job: Callable[[], Uncut] | None = None
         self.port: Port | None = None
+        self.errand: Callable[[], None] | None = None
         self.uncut: Uncut | None = None
         self.seconds: float | None = None  # its cost, if that is typical of such a batch
         for request in requests:

@@ -228,7 +228,7 @@ def test_convolutions_answer_alike_with_their_rows_last(model, rows):
     assert_same(model, rewritten(put_rows_last, model), {"x0": noise(rows, 4, 100)})
 
 
-def filter_bank(filters, settings="strides = [5]", bias="", opset=21):
+def filter_bank(filters, settings="strides = [10]", bias="", opset=21):
     text = f"g (float[n, c, t] x) => (float[] y) {{ y = Conv <{settings}> (x, w {bias}) }}"
     model = with_weights(parse(text, opset), b=(len(filters),))
     weights = np.float32(filters).reshape(len(filters), -1, filters.shape[-1])
@@ -248,7 +248,7 @@ def mirrored(taps, sign):
     return filters + sign * filters[:, ::-1]
 
 
-@pytest.mark.parametrize("stride", [1, 7])
+@pytest.mark.parametrize("stride", [10, 13])
 @pytest.mark.parametrize(
     "filters",
     [
@@ -263,7 +263,7 @@ def test_mirrored_filters_are_folded(filters, stride):
     assert "Conv" not in operators(turned)
     spoiled = noise(3, 1, 200)
     spoiled[1, 0, 70] = np.nan
-    for x in noise(5, 1, taps), noise(1, 1, taps + 6), noise(4, 1, taps + 7), spoiled:
+    for x in noise(5, 1, taps), noise(1, 1, taps + 9), noise(4, 1, taps + 10), spoiled:
         assert_same(model, turned, {"x": x})
     with pytest.raises(Exception, match="out of data bounds"):
         bare(turned).run(None, {"x": noise(2, 1, taps - 1)})
@@ -274,9 +274,11 @@ def test_mirrored_filters_are_folded(filters, stride):
     [
         filter_bank(mirrored(40, 1) + 1e-5 * noise(32, 40)),
         filter_bank(np.concatenate(fourier(64)[::-1])),
-        filter_bank(mirrored(40, 1), "pads = [1, 0]"),
-        filter_bank(mirrored(40, 1), 'auto_pad = "SAME_UPPER"'),
-        filter_bank(mirrored(40, 1), "dilations = [2]"),
+        filter_bank(mirrored(40, 1), "pads = [1, 0], strides = [10]"),
+        filter_bank(mirrored(40, 1), 'auto_pad = "SAME_UPPER", strides = [10]'),
+        filter_bank(mirrored(40, 1), "dilations = [2], strides = [10]"),
+        filter_bank(mirrored(40, 1), "strides = [4]"),
+        filter_bank(np.pad(np.ones((32, 1)), [(0, 0), (20, 20)]) + 1e-9 * noise(32, 41)),
         filter_bank(mirrored(40, 1), bias=", b"),
         filter_bank(mirrored(40, 1), opset=11),
     ],
@@ -296,7 +298,7 @@ def test_many_channels_are_padded_to_fours_where_that_is_possible(group, opset, 
 
 
 def test_grouped_filters_are_not_taken_for_a_bank():
-    model = filter_bank(mirrored(40, 1), "group = 2")
+    model = filter_bank(mirrored(40, 1), "group = 2, strides = [10]")
     assert_same(model, rewritten(put_rows_last, model), {"x": noise(4, 2, 50)})
 
 
@@ -306,6 +308,14 @@ def test_silero_has_a_form_for_batches(onnxruntime, rate, samples):
     inputs = {"input": noise(7, samples) / 9, "state": noise(2, 7, 128) / 9, "sr": np.array(rate)}
     expected = bare(str(silero())).run(["stateN"], inputs)[0]
     assert close_enough(expected, run(form, "stateN", **inputs))
+
+
+def test_both_of_sileros_fourier_transforms_are_folded():
+    nodes = rewritten(put_rows_last, onnx.load(silero())).graph.node
+    branches = [
+        attribute.g for node in nodes if node.op_type == "If" for attribute in node.attribute
+    ]
+    assert [[node.op_type for node in graph.node].count("Range") for graph in branches] == [1, 1]
 
 
 def test_an_image_model_has_none(onnxruntime):

@@ -11,7 +11,17 @@ import trio
 
 import asyncinfer
 from asyncinfer._scheduler import _gathering, _scheduler, _server, _workers
-from tests.loops import AT_ONCE, PATIENCE, doubler, fake_graph, gather, on_each_loop, row, run_all
+from tests.loops import (
+    AT_ONCE,
+    PATIENCE,
+    doubler,
+    fake_graph,
+    gather,
+    on_each_loop,
+    row,
+    run_all,
+    until,
+)
 
 CROWD = list(range(1, 9))
 POISON = 13
@@ -161,6 +171,20 @@ async def test_a_close_fails_those_being_gathered():
         results = await gather(*calls)
     assert [type(result) for result in results].count(asyncinfer.ClosedError) == len(CROWD)
     assert on_loop == []
+
+
+@on_each_loop
+async def test_those_being_gathered_keep_their_model_through_a_swap():
+    async def swap(graph):
+        graph._endpoint.swap(successor)
+
+    async with gathering_graph(twin=True) as ((graph, other), on_loop, _):
+        old, successor = graph._endpoint.program, other._endpoint.program
+        calls = [functools.partial(graph.run, row(n)) for n in CROWD]
+        with anyio.fail_after(PATIENCE):
+            await gather(*calls[:4], functools.partial(swap, graph), *calls[4:])
+        await until(lambda: old.drained)
+    assert [len(call) for call in on_loop] == [4, 4]
 
 
 @on_each_loop

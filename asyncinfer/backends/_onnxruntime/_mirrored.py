@@ -16,8 +16,11 @@ from ..._tensors import Array
 
 # With fewer filters or taps, fetching the pairs costs more than it saves.
 _FEWEST = 32
-# Of a filter's largest weight: what rounding leaves between two that were meant to be equal.
-_TOLERANCE = 2.0**-23
+# The pairs of all frames are laid out at once, which takes more memory the more they overlap.
+_MOST_OVERLAP = 8
+# What rounding leaves between two weights that were meant to be equal: in proportion to them and,
+# where they were meant to be zero, to the filter's largest.
+_TOLERANCE, _TOLERANCE_AT_ZERO = 2.0**-22, 2.0**-40
 _USUAL_SETTINGS = {"dilations": [1], "pads": [0, 0]}
 
 
@@ -37,7 +40,9 @@ def convolve_mirrored(editor: Editor, node: pb.NodeProto, image: str) -> str | N
     if editor.opset < 13 or any(node.input[2:]) or filters is None or not _is_plain(settings):
         return None
     count, channels, taps = filters.shape
-    if channels != 1 or min(count, taps) < _FEWEST or not np.isfinite(filters).all():
+    stride = settings["strides"].ints[0] if "strides" in settings else 1
+    pays = channels == 1 and count >= _FEWEST and _FEWEST <= taps <= _MOST_OVERLAP * stride
+    if not (pays and np.isfinite(filters).all()):
         return None
     # A periodic window has its middle one tap later, and leaves the first without a partner.
     bank = _paired(filters[:, 0], taps - 1) or _paired(filters[:, 0], taps)
@@ -51,7 +56,6 @@ def convolve_mirrored(editor: Editor, node: pb.NodeProto, image: str) -> str | N
     length = editor.add("Gather", editor.add("Shape", signal), integers(0))
     # One frame at least, so that a signal which is too short is an error here too.
     end = editor.add("Max", editor.add("Sub", length, integers(taps - 1)), integers(1))
-    stride = settings["strides"].ints[0] if "strides" in settings else 1
     starts = editor.add("Range", integers(0), end, integers(stride))
     near, far = (
         editor.add("Gather", signal, editor.add("Add", integers(side[:, None]), starts))
@@ -80,7 +84,7 @@ def _paired(filters: Array, span: int) -> _Bank | None:
     near = np.arange(span // 2 + 1)
     far = (span - near) % filters.shape[1]
     ours, theirs = filters[:, near].astype(np.float64), filters[:, far].astype(np.float64)
-    slack = _TOLERANCE * np.abs(filters).max(axis=1, keepdims=True)
+    slack = _TOLERANCE * abs(ours) + _TOLERANCE_AT_ZERO * abs(filters).max(axis=1, keepdims=True)
     is_even, is_odd = ((abs(ours - other) <= slack).all(axis=1) for other in (theirs, -theirs))
     evens = int(np.cumprod(is_even).sum())
     if not is_odd[evens:].all():
