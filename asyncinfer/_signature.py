@@ -11,7 +11,9 @@ import numpy as np
 
 from ._errors import InvalidInputError
 from ._tensors import DeviceTensor, Feature, FeatureKind, Value
-from ._values import check_shape, clean, clean_all, misfit
+from ._values import as_numbers, check_shape, clean, clean_all, misfit
+
+QUICK_TO_CONVERT = 1 << 16
 
 
 @attrs.frozen(eq=False)
@@ -79,6 +81,23 @@ class Signature:
                 if array.dtype != feature.dtype:
                     clean(self.model, attrs.evolve(feature, shape=None), np.empty(0, array.dtype))
         return arrays
+
+    def with_own_types(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """A quick `clean` of small arrays' types, and nothing else. None if it did not apply."""
+        converted, changed = {}, False
+        for name, value in inputs.items():
+            if type(value) is not np.ndarray or (feature := self.input_by_name.get(name)) is None:
+                return None
+            dtype = feature.dtype
+            if dtype is not None and value.dtype != dtype:
+                if dtype.hasobject or value.dtype.hasobject or value.size > QUICK_TO_CONVERT:
+                    return None
+                try:
+                    value, changed = as_numbers(self.model, feature, value, dtype), True
+                except InvalidInputError:
+                    return None
+            converted[name] = value
+        return converted if changed else None
 
     def clean(self, inputs: Any) -> dict[str, Value]:
         self.check_names(inputs)

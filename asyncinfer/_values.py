@@ -136,7 +136,7 @@ def _clean_tensor(model: str, feature: Feature, value: Any) -> Value:
         return _as_strings(model, feature, array)
     if array.dtype == dtype:
         return array
-    return _as_numbers(model, feature, array, dtype)
+    return as_numbers(model, feature, array, dtype)
 
 
 def _as_array(model: str, feature: Feature, value: Any) -> Array:
@@ -180,8 +180,19 @@ def _is_integer(feature: Feature) -> bool:
     return ELEMENT_NAMES[feature.element_type].startswith(("int", "uint", "bool"))
 
 
-def _as_numbers(model: str, feature: Feature, array: Array, dtype: np.dtype[Any]) -> Array:
+@np.errstate(all="ignore", over="raise")
+def _as_floats(array: Array, dtype: np.dtype[Any]) -> Array:
+    return array.astype(dtype, order="C")
+
+
+def as_numbers(model: str, feature: Feature, array: Array, dtype: np.dtype[Any]) -> Array:
+    """`array` as `dtype`, which is the feature's; else `InvalidInputError`."""
     source = array.dtype
+    if source.char in "df" and dtype.char in "df":
+        try:
+            return _as_floats(array, dtype)
+        except FloatingPointError:
+            pass  # the value is found and named below
     if source.kind == "O":
         for item in array.flat:
             real = isinstance(item, int | float | np.integer | np.floating | np.bool_)
@@ -193,6 +204,8 @@ def _as_numbers(model: str, feature: Feature, array: Array, dtype: np.dtype[Any]
         if source.type is np.void:
             raise misfit(model, feature, "raw bytes")
         array = array.astype(np.float64)  # holds every value of bfloat16 and the smaller types
+    elif np.can_cast(source, dtype) and dtype.isbuiltin == 1:
+        return array.astype(dtype, order="C")
     try:
         with np.errstate(all="ignore"):
             converted = array.astype(dtype, order="C")

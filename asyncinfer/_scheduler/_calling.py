@@ -41,7 +41,7 @@ async def prepare(program: Program, inputs: Any, terms: Terms = PLAIN) -> Reques
 def settled(request: Request, timed: bool = False) -> Awaitable[None]:
     """Send a request, and wait until its `answer` or `error` is set. Await it at once.
 
-    `timed` says that the caller is known to have a deadline.
+    `timed` says that the caller is known to have a near deadline.
     """
     kind = request.kind
     program = kind.program

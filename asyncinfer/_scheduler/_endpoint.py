@@ -20,6 +20,8 @@ from ._supervisor import Supervisor, as_fences, supervise
 
 P = TypeVar("P", bound=Program)
 Out = Mapping[str, Any] | None
+# A longer one changes nothing for a cheap request, which is taken out of the queue when it passes.
+SHORT_TIMEOUT = 0.05
 
 
 class Endpoint(Generic[P]):
@@ -67,7 +69,7 @@ class Endpoint(Generic[P]):
             await settled(request)
         else:
             with time_limit(program.name, timeout):
-                await settled(request, timed=True)
+                await settled(request, timed=timeout < SHORT_TIMEOUT)
         if request.error is not None:
             raise request.error
         return request.answer

@@ -111,8 +111,11 @@ class ModelProgram(Program):
                     kind = self._kinds[_shared_key(kind, values)]
                 elif len(values) == 1:
                     self._last = kind.names[0], values[0].shape, values[0].dtype, kind
-        except (AttributeError, KeyError, TypeError):
+        except (AttributeError, TypeError):
             return None
+        except KeyError:
+            converted = self.signature.with_own_types(inputs)
+            return None if converted is None else self.known(converted, terms)
         request = Request()
         request.kind, request.values, request.place = kind, values, None
         hooks = self.hooks

@@ -201,7 +201,7 @@ class Run(Fence):
             extras.leases += made.extras.leases
         if program.hooks.observers:
             extras.follows = tuple(fence._label for fence in self._fences if isinstance(fence, Run))
-        hand_over(program.scheduler.release, (request, made))
+        hand_over(program.scheduler.release, (request, made, bool(self._fences)))
 
     @uninterrupted
     def _stop(self, state: FenceState, cause: BaseException | None, error: BaseException) -> None:

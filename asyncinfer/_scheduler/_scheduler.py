@@ -31,6 +31,8 @@ from ._server import Server
 from ._workers import Workers
 
 TURN_SECONDS = 0.001
+# A submitted run cannot see whether others are about to come, so it must be worth it if they are.
+CHEAPER_THAN_QUEUING = 50e-6
 # The engine time of all the calls that one turn of a loop makes itself, for any number of graphs.
 MOST_SECONDS_ON_A_LOOP = 0.005
 
@@ -158,17 +160,23 @@ class Scheduler:
             program.tally.admitted += 1
             program.tally.waiting += 1
 
-    def release(self, ready: Sequence[tuple[Request, Request]]) -> None:
-        """Queue reserved requests together, each with the inputs of a freshly made one."""
+    def release(self, ready: Sequence[tuple[Request, Request, bool]]) -> None:
+        """Queue reserved requests together.
+
+        Each comes with a freshly made one that has its inputs, and with whether it had fences.
+        """
         now = monotonic()
-        # The worker has other callers to wake, so it goes through the queue now and then.
-        in_turn = now - self._released_at < TURN_SECONDS
-        if in_turn and len(ready) == 1 and self._run_at_once(*ready[0], now):
-            return
+        if len(ready) == 1:
+            request, made, was_fenced = ready[0]
+            # A worker has other callers to wake, so a chain goes through the queue now and then.
+            in_turn = now - self._released_at < TURN_SECONDS and self.workers.includes_caller()
+            longest = self.workers.hop_seconds if in_turn else CHEAPER_THAN_QUEUING
+            if (in_turn or not was_fenced) and self._run_at_once(request, made, now, longest):
+                return
         self._released_at = now
         refused = []
         with self.lock:
-            for request, made in ready:
+            for request, made, _ in ready:
                 if request.place is not WAITING:
                     continue
                 kind = made.kind
@@ -185,15 +193,15 @@ class Scheduler:
         if refused:
             self.deliver(refused)
 
-    def _run_at_once(self, request: Request, made: Request, now: float) -> bool:
-        """On a worker with nothing else to do, a tiny run costs less than queuing it would."""
+    def _run_at_once(self, request: Request, made: Request, now: float, longest: float) -> bool:
+        """With nothing else waiting, a tiny run costs less than queuing it would."""
         kind = made.kind
         program, tally = kind.program, kind.tally
-        if self.arrivals or self.policy.wants_worker or not self.workers.includes_caller():
+        if self.arrivals or self.policy.wants_worker:
             return False
         with self.lock:
             wanted = request.place is WAITING and request.deadline > now
-            if not (wanted and program.may_inline(kind, 1, self.workers.hop_seconds)):
+            if not (wanted and program.may_inline(kind, 1, longest)):
                 return False
             request.place = SETTLED  # from here it is too late to withdraw it
             del program.waiting[request]

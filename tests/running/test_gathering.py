@@ -80,6 +80,23 @@ async def test_a_small_crowd_shares_one_call_on_its_loop():
     assert after.queued == after.running == 0
 
 
+@on_each_loop
+async def test_a_timeout_that_is_far_off_does_not_keep_a_crowd_apart():
+    async with gathering_graph() as (graph, on_loop, _):
+        await run_all(graph, map(row, CROWD), timeout=PATIENCE)
+    assert on_loop == [CROWD]
+
+
+@on_each_loop
+async def test_a_lone_submitted_run_skips_the_worker_unless_it_waits_on_a_fence(monkeypatch):
+    monkeypatch.setattr(_scheduler, "CHEAPER_THAN_QUEUING", 60)
+    async with gathering_graph() as (graph, on_loop, _), anyio.create_task_group() as tasks:
+        first = await graph.submit(tasks, row(1)).result()
+        second = await graph.submit(tasks, row(2), after=[asyncinfer.Fence.all()]).result()
+    assert values([first, second]) == [2, 4]
+    assert on_loop == [[1]]
+
+
 def calls_in_turn(graphs):
     return [
         functools.partial(graph.run, row(n + 20 * index))
@@ -175,16 +192,19 @@ async def test_a_close_fails_those_being_gathered():
 
 @on_each_loop
 async def test_those_being_gathered_keep_their_model_through_a_swap():
-    async def swap(graph):
-        graph._endpoint.swap(successor)
+    turns = iter(CROWD)
+
+    async def call():
+        if (value := next(turns)) == 5:
+            graph._endpoint.swap(successor)
+        await graph.run(row(value))
 
     async with gathering_graph(twin=True) as ((graph, other), on_loop, _):
         old, successor = graph._endpoint.program, other._endpoint.program
-        calls = [functools.partial(graph.run, row(n)) for n in CROWD]
         with anyio.fail_after(PATIENCE):
-            await gather(*calls[:4], functools.partial(swap, graph), *calls[4:])
+            await gather(*[call] * len(CROWD))
         await until(lambda: old.drained)
-    assert [len(call) for call in on_loop] == [4, 4]
+    assert sorted(on_loop) == [CROWD[:4], CROWD[4:]]
 
 
 @on_each_loop

@@ -105,6 +105,25 @@ def test_anything_else_is_refused_before_queuing(identity, kind, inputs, message
     assert graph.statistics().engine_calls == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "fits", "misfits"),
+    [
+        ("float", [np.inf, np.nan, 1e-60], [1, 1e39, np.inf]),
+        ("float16", [-np.inf, 65504.0, 0.1], [7e4, 0, 0]),
+        ("int32", [-(2**31), 0, 1], [0, 0, 2**31]),
+        ("int64", [1.0, 2.0, 3.0], [1.0, 2.5, 3.0]),
+    ],
+)
+def test_a_conversion_is_checked_even_when_its_shape_is_known(identity, kind, fits, misfits):
+    graph = identity(f"{kind}[n]")
+    expected = np.array(fits).astype(graph.inputs[0].dtype)
+    for _ in range(2):
+        actual = graph.run_sync({"x": np.array(fits)})["y"]
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    with pytest.raises(asyncinfer.InvalidInputError, match=r"out of range|a fraction"):
+        graph.run_sync({"x": np.array(misfits)})
+
+
 def test_strings_are_checked_every_time(identity):
     graph = identity("string[n]")
     graph.run_sync({"x": np.array(["a"], object)})
