@@ -14,6 +14,7 @@ from typing import Any
 
 import attrs
 
+from ._costs import CALL_OVERHEAD
 from ._deadlines import Shelf
 from ._dividing import rows_for_each_worker, rows_of_short_parts
 from ._grouping import Groups, gather, padded_work, relatives
@@ -31,6 +32,9 @@ STARVED_AFTER_CALLS = 16
 STARVED_AFTER_SECONDS = 0.25
 # Below this, a second worker costs more to wake than it saves.
 WORTH_SHARING = 200e-6
+# A second batch must also save more than Python spends on it. It saves half of the engine's time,
+# and lets half of the callers resume meanwhile.
+CALLER_SECONDS = 4e-6
 SHORT_BATCH = 0.01
 CROWD_MEMORY = 2 * SHORT_BATCH
 CALM_CALLS_TO_WIDEN = 2
@@ -297,7 +301,7 @@ class Policy:
             return way
         unhurried = lead.tickets[0].deadline - now > 10 * first_way.curve.seconds(lead.work)
         share = max(lead.work, min(work, (work + account.work_in_flight) // placement.widest))
-        rows = share // lead.row_work
+        rows = work // lead.row_work
         demand = Demand(share, lead.work, rows, duration, free, alone, unhurried, lead.prefers)
         return placement.choose(demand, now)
 
@@ -308,7 +312,8 @@ class Policy:
         account = lead.account
         divisible_seconds = curve.seconds(waiting) - curve.fixed_seconds
         crowd = waiting + account.work_in_flight
-        if divisible_seconds > WORTH_SHARING:
+        saving = (divisible_seconds + CALLER_SECONDS * waiting / lead.work) / 2
+        if divisible_seconds > WORTH_SHARING and saving > CALL_OVERHEAD:
             # Callers who have just been answered are likely to be on their way back. Short batches
             # that left them out of the count would be halved again at every round.
             if crowd >= account.crowd or now - account.crowd_at > CROWD_MEMORY:

@@ -18,7 +18,7 @@ from ._request import Batch
 
 REFUSALS_TO_REST = 3
 # From this many rows in a call, a session's form for batches is worth loading and trying.
-MANY_ROWS = 4
+MANY_ROWS = 3
 
 
 @attrs.frozen

@@ -133,12 +133,10 @@ class Program(abc.ABC):
         return None
 
     def may_inline(self, kind: Kind, crowd: int, seconds: float) -> bool:
-        """Whether this many requests could run on their own thread within `seconds`, and may."""
-        return (
-            kind.alone_seconds * crowd < seconds
-            and kind.alone_seconds * self.last_batch_size < seconds
-            and self.is_free_to_inline(kind)
-        )
+        """Whether each of a crowd should run on its own thread, to save a trip of `seconds`."""
+        # As a batch they would cost the trip, and one of their calls at least.
+        others = max(crowd, self.last_batch_size, 2) - 1
+        return kind.alone_seconds * others < seconds and self.is_free_to_inline(kind)
 
     def is_free_to_inline(self, kind: Kind) -> bool:
         account, scheduler = self.account, self.scheduler

@@ -78,6 +78,7 @@ def sized():
     pixels, rng = models.digits()[0], np.random.default_rng(0)
     yield "MLP, 1 row", models.digits_mlp(), {"X": pixels[:1]}, 2000
     yield "MLP, 100,000 rows", models.digits_mlp(), {"X": np.resize(pixels, (100_000, 64))}, 3
+    yield "MiniLM, 8 x 16 tokens", str(models.minilm()), models.tokens(rng, 16, 8), 20
     yield "MiniLM, 8 x 128 tokens", str(models.minilm()), models.tokens(rng, 128, 8), 3
     image = rng.uniform(-1, 1, (1, 3, 640, 640)).astype(np.float32)
     yield "PP-OCR detector, 640 x 640", str(models.ppocr("detect")), {"x": image}, 4

@@ -37,6 +37,7 @@ ROWS = {
     "ocr-2": Row("PP-OCR recognition, two engines", workloads.ppocr, 16, (1.05, 1.05), True),
     "mlp-16": Row("Digits MLP, 16 callers", workloads.digits, 16),
     "mlp-2000": Row("Digits MLP, 2,000 callers", workloads.digits, 2000),
+    "silero-4": Row("Silero VAD, 4 streams", workloads.silero, 4),
     # Models and caller counts that the scheduler was not tuned on.
     "forest": Row("Random forest, 100 callers", workloads.forest, 100),
     "classify": Row(

@@ -251,6 +251,8 @@ async def scale(runtime):
     )
     costs = [1e6 / await rate(10_000, lambda i, n=n: graphs[i % n].run(row)) for n in (1, 20, 200)]
     report("A request with 10,000 callers over 1, 20 and 200 graphs", f"{listed(costs)} µs", "flat")
+    costs = [1e6 / await rate(n, lambda i: graphs[i].run(row)) for n in (1, 20, 200)]
+    report("A request with one caller each for 1, 20 and 200 graphs", f"{listed(costs)} µs", "flat")
 
 
 def listed(numbers):

@@ -87,7 +87,9 @@ def minilm(file="onnx/model.onnx"):
 def silero():
     chunks = np.random.default_rng(0).normal(0, 0.1, (64, 1, 512)).astype(np.float32)
     requests = [{"input": chunk} for chunk in chunks]
-    return Workload(str(models.silero()), requests, stack_speech, (32, 64, 128), is_stream=True)
+    return Workload(
+        str(models.silero()), requests, stack_speech, (2, 4, 32, 64, 128), is_stream=True
+    )
 
 
 @functools.cache

@@ -19,6 +19,7 @@ ROWS = np.arange(14, dtype=np.float32).reshape(7, 2)
 async def graph(monkeypatch):
     monkeypatch.setattr(_dividing, "SPREAD_OVERHEAD", -inf)
     monkeypatch.setattr(_policy, "WORTH_SHARING", -inf)
+    monkeypatch.setattr(_policy, "CALL_OVERHEAD", -inf)
     monkeypatch.setattr(_placement, "WORTH_WIDENING", inf)
     async with asyncinfer.open_runtime(threads=2) as runtime:
         graph = await runtime.load(NEGATE)
