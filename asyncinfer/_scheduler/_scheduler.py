@@ -208,19 +208,23 @@ class Scheduler:
             tally.waiting -= 1
             tally.running += 1
         made.extras = request.extras
-        answered = program.run_inline(made)
-        with self.lock:
-            tally.running -= 1
-            if not answered:
-                request.place = WAITING
-                program.waiting[request] = None
-                tally.waiting += 1
-                return False
-            request.kind, request.answer = kind, made.answer
-            tally.admitted -= 1  # it is counted among the inline runs
-            self.lifetimes.check_drained(program)
-        self.deliver([request])
-        return True
+        answered = False
+        try:
+            answered = program.run_inline(made)
+        finally:  # after Ctrl-C too it must be where a cancellation can find it
+            with self.lock:
+                tally.running -= 1
+                if answered:
+                    request.kind, request.answer = kind, made.answer
+                    tally.admitted -= 1  # it is counted among the inline runs
+                    self.lifetimes.check_drained(program)
+                else:
+                    request.place = WAITING
+                    program.waiting[request] = None
+                    tally.waiting += 1
+        if answered:
+            self.deliver([request])
+        return answered
 
     def withdraw(self, request: Request, error: BaseException = ABANDONED) -> Departure:
         """End a request early. Only one that has not started can be given an error."""

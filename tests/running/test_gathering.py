@@ -97,6 +97,22 @@ async def test_a_lone_submitted_run_skips_the_worker_unless_it_waits_on_a_fence(
     assert on_loop == [[1]]
 
 
+async def test_an_interrupt_in_a_submitted_run_on_the_loop_leaves_nothing_running(monkeypatch):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupted(*_):
+        raise Interrupt
+
+    monkeypatch.setattr(_scheduler, "CHEAPER_THAN_QUEUING", 60)
+    async with gathering_graph() as (graph, _, _):
+        monkeypatch.setattr(graph._endpoint.program, "run_inline", interrupted)
+        with contextlib.suppress(BaseExceptionGroup):
+            async with trio.open_nursery() as nursery:
+                run = graph.submit(nursery, row(1))
+        assert (run.state, graph.statistics().running) == ("cancelled", 0)
+
+
 def calls_in_turn(graphs):
     return [
         functools.partial(graph.run, row(n + 20 * index))
