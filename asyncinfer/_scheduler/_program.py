@@ -135,8 +135,13 @@ class Program(abc.ABC):
     def may_inline(self, kind: Kind, crowd: int, seconds: float) -> bool:
         """Whether each of a crowd should run on its own thread, to save a trip of `seconds`."""
         # As a batch they would cost the trip, and one of their calls at least.
-        others = max(crowd, self.last_batch_size, 2) - 1
-        return kind.alone_seconds * others < seconds and self.is_free_to_inline(kind)
+        alone = kind.alone_seconds
+        return (
+            alone < seconds
+            and alone * (crowd - 1) < seconds
+            and alone * (self.last_batch_size - 1) < seconds
+            and self.is_free_to_inline(kind)
+        )
 
     def is_free_to_inline(self, kind: Kind) -> bool:
         account, scheduler = self.account, self.scheduler
