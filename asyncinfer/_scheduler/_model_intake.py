@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from .._batching import Findings, Merger, Packing
+from .._batching import BatchingVerdict, Findings, Merger, Packing
 from .._errors import InvalidInputError
 from .._policy import Account
 from .._signature import Signature
@@ -56,13 +56,21 @@ class ModelIntake(Program):
         self.forms_run_inline = findings.steady_by_form and engines.first.runs_inline
         self.has_device = engines.has_device
         self.row_axes = findings.row_axes
+        self._verdict = findings.verdict
         self._merger = Merger(findings.plan) if findings.plan else None
         self._kinds: dict[Hashable, Kind] = {}
         self._last: tuple[str, object, object, Kind] = "", None, None, self.unread
         self._shared_bytes = 0
+        self._probed_in_parts: set[tuple[str, ...]] = set()  # by outputs
+        self._inline: set[Request] = set()
         if self._merger is not None:
             self.placement.max_requests = self._merger.max_requests
             self.placement.max_rows = self._merger.plan.declaration.max_size or 1 << 62
+
+    @property
+    def verdict(self) -> BatchingVerdict:
+        refutation = self._merger.refutation if self._merger else None
+        return BatchingVerdict(False, refutation) if refutation else self._verdict
 
     def known(self, inputs: Any, terms: Terms = PLAIN) -> Request | None:
         try:

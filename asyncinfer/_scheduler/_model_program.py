@@ -7,21 +7,16 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._batching import BatchingVerdict, Findings, Merger, Uncut, join_parts, merge, slice_rows
+from .._batching import Merger, Uncut, join_parts, merge, slice_rows
 from .._errors import AsyncInferError, BatchingError, InvalidInputError
-from .._policy import Account, Route
-from .._signature import Signature
+from .._policy import Route
 from .._tensors import DeviceTensor, Value, shape_text
 from ..backends import Call
-from ._engines import Engines
 from ._hooks import logger
 from ._model_intake import ModelIntake
 from ._request import Batch, Kind, Request
-
-if TYPE_CHECKING:
-    from ._scheduler import Scheduler
 
 # A call this long, or with this much data, leaves a peak in the engine's pools.
 HUGE_SECONDS = 0.25
@@ -29,23 +24,7 @@ HUGE_BYTES = 32 << 20
 
 
 class ModelProgram(ModelIntake):
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        account: Account,
-        signature: Signature,
-        engines: Engines,
-        findings: Findings,
-    ) -> None:
-        super().__init__(scheduler, account, signature, engines, findings)
-        self._verdict = findings.verdict
-        self._probed_in_parts: set[tuple[str, ...]] = set()  # by outputs
-        self._inline: set[Request] = set()
-
-    @property
-    def verdict(self) -> BatchingVerdict:
-        refutation = self._merger.refutation if self._merger else None
-        return BatchingVerdict(False, refutation) if refutation else self._verdict
+    """It shares its state with the intake, which sets all of it up."""
 
     def compute(self, batch: Batch) -> list[Any] | Uncut:
         kind, requests = batch.groups[0]
