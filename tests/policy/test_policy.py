@@ -246,3 +246,6 @@ def test_a_quicker_backend_is_found_when_requests_are_near_the_longest_batch(eac
     simulation.run(4)
     routes = [c.decision.way.route.name for c in since(graph, 2) for _ in range(c.requests)]
     assert routes.count("quick") / len(routes) > 0.8
+    assert (
+        statistics.mean(call.decision.way.route.name == "quick" for call in since(graph, 2)) > 0.8
+    )
